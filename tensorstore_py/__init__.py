@@ -1,0 +1,41 @@
+"""Save trees of tensors as Zarr v3 on any filesystem, and read back just the part you want."""
+
+from tensorstore_py._api.checkpoint import Checkpoint, open  # noqa: A004
+from tensorstore_py._api.history import history
+from tensorstore_py._api.lazy import LazyTensor, realize_all
+from tensorstore_py._api.load import load
+from tensorstore_py._api.load_into import LoadReport, load_into
+from tensorstore_py._api.save import save
+from tensorstore_py._api.storable import Storable
+from tensorstore_py._errors import (
+    CorruptError,
+    MismatchError,
+    PluginError,
+    TensorStoreError,
+    VersionReplacedError,
+)
+from tensorstore_py._tree.markers import Compress, Rename
+from tensorstore_py.plugin._source import Version
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "Compress",
+    "CorruptError",
+    "LazyTensor",
+    "LoadReport",
+    "MismatchError",
+    "PluginError",
+    "Rename",
+    "Storable",
+    "TensorStoreError",
+    "Version",
+    "VersionReplacedError",
+    "history",
+    "load",
+    "load_into",
+    "open",
+    "realize_all",
+    "save",
+]

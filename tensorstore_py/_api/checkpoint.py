@@ -1,0 +1,144 @@
+"""An opened checkpoint: names to lazy tensors."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+from tensorstore_py._api.lazy import LazyTensor, frameworks
+from tensorstore_py._api.opening import StorageOptions, Url, open_source, restarting
+from tensorstore_py._api.reading import Reading
+from tensorstore_py._errors import NameNotFoundError, blaming, suggest
+from tensorstore_py._plan.indexing import parse_axis
+from tensorstore_py._plan.shares import share
+from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.flatten import plain
+from tensorstore_py._tree.ledger import Ledger
+from tensorstore_py._tree.nodes import Path, dotted, tensor_paths
+from tensorstore_py._tree.rebuild import Rebuilder
+from tensorstore_py.plugin import Source
+from tensorstore_py.plugin._registry import registry
+from tensorstore_py.plugin._source import Version
+
+Name: TypeAlias = str | tuple[Any, ...]
+
+
+class Checkpoint(Mapping[Name, LazyTensor]):
+    """A mapping of names to lazy tensors, fixed on the version that was opened.
+
+    A name is a tensor's path joined with dots. A tuple of keys addresses a tensor too, and
+    stands in for its name where two paths join to the same one.
+    """
+
+    def __init__(self, source: Source, backend: str | None = None, device: Any = None) -> None:
+        self._source = source
+        self._backend = None if backend is None else registry().backend(backend).name
+        self._device = device
+
+    @property
+    def url(self) -> str:
+        return self._source.url
+
+    @property
+    def version(self) -> Version | None:
+        """The version that was opened, in formats that have versions."""
+        return self._source.version
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was passed to `save` as `metadata`."""
+        rebuilder = Rebuilder(Ledger(), frameworks(), {}, ())
+        metadata: dict[str, Any] = rebuilder.build(Cursor(dict(self._source.metadata)))()
+        return metadata
+
+    @cached_property
+    def _keys(self) -> dict[Path, str]:
+        return {path: ref.key for path, ref in tensor_paths(self._source.tree())}
+
+    @cached_property
+    def _paths(self) -> dict[str, list[Path]]:
+        paths: dict[str, list[Path]] = {}
+        for path in self._keys:
+            paths.setdefault(dotted(path), []).append(path)
+        return paths
+
+    def __getitem__(self, name: Name) -> LazyTensor:
+        path = self._resolve(name)
+        reading = Reading.whole(self._source, self._keys[path], dotted(path))
+        return LazyTensor(reading, self._backend, self._device)
+
+    def __contains__(self, name: object) -> bool:
+        return (
+            name in self._paths if isinstance(name, str) else self._stored_path(name) in self._keys
+        )
+
+    def get(self, name: Name, default: Any = None) -> Any:
+        # Unlike in `Mapping.get`, an ambiguous name raises.
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[Name]:
+        for path in self._keys:
+            name = dotted(path)
+            yield name if len(self._paths[name]) == 1 else path
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.url!r}, {len(self)} tensors)"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Nothing needs closing, and lazy tensors outlive the block."""
+
+    def get_sharded(
+        self, name: Name, dim: int, rank: int, world_size: int, *, uneven: bool = False
+    ) -> LazyTensor:
+        """Give one rank's share of a tensor along `dim`.
+
+        With `uneven=True`, shares are `ceil(n / world_size)` long, with short or empty tails.
+        """
+        tensor = self[name]
+        with blaming(f"tensor {tensor.name!r} of shape {tensor.shape}"):
+            axis = parse_axis(dim, tensor.ndim)
+            part = share(tensor.shape[axis], rank, world_size, uneven=uneven)
+        return tensor[(slice(None),) * axis + (part,)]
+
+    def _resolve(self, name: Name) -> Path:
+        if name not in self:
+            text = dotted(name) if isinstance(name, tuple) else str(name)
+            raise NameNotFoundError(
+                f"{self.url} has no tensor {name!r}{suggest(text, self._paths)}"
+            )
+        paths = self._paths[name] if isinstance(name, str) else [self._stored_path(name)]
+        if len(paths) > 1:
+            raise NameNotFoundError(
+                f"the name {name!r} is ambiguous in {self.url}; use one of the tuples"
+                f" {' or '.join(map(repr, paths))}"
+            )
+        return paths[0]
+
+    def _stored_path(self, name: object) -> Any:
+        if not isinstance(name, tuple) or name in self._keys:
+            return name
+        try:
+            return plain(name, ())  # enum members are stored as stand-ins
+        except TypeError:
+            return None
+
+
+def open(  # noqa: A001 - used as `tsp.open`
+    url: Url,
+    *,
+    backend: str | None = None,
+    device: Any = None,
+    tag: str | None = None,
+    storage_options: StorageOptions = None,
+) -> Checkpoint:
+    """Read a checkpoint's metadata, and no tensor.
+
+    `backend` and `device` say what its lazy tensors are realized as. `tag` picks a version
+    other than the newest.
+    """
+    return Checkpoint(restarting(lambda: open_source(url, storage_options, tag)), backend, device)

@@ -1,0 +1,165 @@
+"""Loads into objects that already exist."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorstore_py import _dtypes
+from tensorstore_py._api import matching
+from tensorstore_py._api.delivery import Delivery, deliver
+from tensorstore_py._api.fulfilment import Fulfilment, Wishes
+from tensorstore_py._api.lazy import LAZY, LazyTensor, frameworks
+from tensorstore_py._api.opening import StorageOptions, Url, is_url, open_source, restarting
+from tensorstore_py._api.reading import Reading
+from tensorstore_py._dtypes import DType
+from tensorstore_py._engine.scheduler import Limits
+from tensorstore_py._errors import (
+    PartlyLoadedError,
+    TensorStoreError,
+    UnsupportedError,
+    add_context,
+)
+from tensorstore_py._plan.view import bands
+from tensorstore_py._tree.ledger import Ledger, Order
+from tensorstore_py._tree.nodes import dotted
+from tensorstore_py._tree.objects import Frameworks
+from tensorstore_py._tree.rebuild import Rebuilder
+from tensorstore_py._tree.templates import Matcher
+from tensorstore_py.plugin import Source
+
+_PARTLY_WRITTEN = ". The target is partly written: load it again before using it"
+_ELEMENTS_COMPARED_AT_ONCE = 4 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class LoadReport:
+    missing: list[str]
+    """Names that the target has and the checkpoint lacks."""
+    unexpected: list[str]
+    """Names that the checkpoint has and the target lacks."""
+
+
+def load_into(
+    target: Any,
+    url: Url,
+    *,
+    prefix: str | None = None,
+    strict: bool = True,
+    cast: bool = False,
+    tag: str | None = None,
+    types: Iterable[type] = (),
+    storage_options: StorageOptions = None,
+    concurrency: int | None = None,
+    memory_budget: int | None = None,
+) -> LoadReport:
+    """Fill a module, a state dict or a tree in place, after checking that all of it fits.
+
+    Optimizers and schedulers are handed their state, and plain values are replaced.
+
+    Args:
+        target: What to fill.
+        url: A checkpoint, or one of its versions.
+        prefix: The branch of the checkpoint that corresponds to `target`.
+        strict: If false, report missing and unexpected names rather than raising.
+        cast: Allow a tensor's dtype to differ from the stored one.
+        tag: The version to load; by default the newest.
+        types: Dataclasses, named tuples and enums to rebuild in the replaced values.
+        storage_options: Passed to the filesystem.
+        concurrency: The most requests in flight.
+        memory_budget: The most bytes to hold beyond the tensors themselves.
+    """
+    if is_url(target):
+        raise UnsupportedError("load_into(target, url) takes the target first, and got a URL there")
+    if isinstance(target, type):
+        raise UnsupportedError(
+            f"load_into fills an object; for a new one, use load(url, {target.__name__})"
+        )
+    classes = matching.checked_types(types)
+    Limits.of(concurrency, memory_budget, 1)  # refuses bad ones while the target is untouched
+    source = restarting(lambda: open_source(url, storage_options, tag))
+    top = matching.descend(source.tree(), prefix, source.url)
+    ledger, known = Ledger(), frameworks()
+    update = Matcher(Rebuilder(ledger, known, source.tensors, classes), in_place=True).match_top(
+        target, top
+    )
+
+    filling = _Filling(source, ledger, cast=cast)
+    fresh = [order for order in ledger.orders if order.template is None or order.backend is LAZY]
+    fulfilment = Fulfilment(source, fresh, Wishes(), ledger)
+    missing = [path for path, value in ledger.absent if not filling.covers(value, known)]
+    unexpected = ledger.unexpected(top)
+    matching.raise_on_misfit(
+        f"{source.url} does not fit the target, which is unchanged",
+        ledger.problems,
+        missing if strict else [],
+        unexpected if strict else [],
+    )
+    for delivery in fulfilment.deliveries:
+        delivery.check()
+    try:
+        deliver([*filling.deliveries.values(), *fulfilment.deliveries], concurrency, memory_budget)
+        fulfilment.hand_out()
+        update()
+    except TensorStoreError as error:
+        add_context(error, after=_PARTLY_WRITTEN)
+        raise
+    except Exception as error:
+        raise PartlyLoadedError(
+            f"loading {source.url} failed: {error!r}{_PARTLY_WRITTEN}"
+        ) from error
+    return LoadReport(list(map(dotted, missing)), list(map(dotted, unexpected)))
+
+
+class _Filling:
+    """Checks the orders for existing tensors, and gives one delivery for each piece of memory."""
+
+    def __init__(self, source: Source, ledger: Ledger, *, cast: bool) -> None:
+        self._source = source
+        self._cast = cast
+        self.deliveries: dict[Hashable, Delivery] = {}
+        for order in ledger.orders:
+            if order.template is not None and order.backend is not LAZY:
+                order.result = order.template
+                if problem := self._add(order):
+                    ledger.refuse(order.path, problem)
+
+    def covers(self, value: Any, known: Frameworks) -> bool:
+        """Whether a tensor is filled under another name, as files that drop ties expect."""
+        backend = known.owner(type(value))
+        return backend is not None and (backend.name, backend.identity(value)) in self.deliveries
+
+    def _add(self, order: Order) -> str | None:
+        backend, tensor = order.backend, order.template
+        assert backend is not None
+        if not backend.is_mutable(tensor):
+            return "this tensor is read-only, broadcast or without memory; use load(url, like=...)"
+        reading = Reading.whole(self._source, order.key, dotted(order.path))
+        stored, wanted = reading.dtype, backend.describe(tensor).dtype.newbyteorder("=")
+        if stored != wanted and not (self._cast and _can_cast(stored, wanted)):
+            way_out = "; pass cast=True to convert" if _can_cast(stored, wanted) else ""
+            return f"dtype {stored} is stored, and the target has {wanted}{way_out}"
+        delivery = Delivery(reading.cast(wanted), backend, tensor=tensor)
+        first = self.deliveries.setdefault((backend.name, backend.identity(tensor)), delivery)
+        if first.reading.key != order.key and not _same_values(first.reading, delivery.reading):
+            return f"the target ties it to {first.reading.name!r}, and the stored values differ"
+        return None
+
+
+def _can_cast(stored: DType, wanted: DType) -> bool:
+    def rank(dtype: DType) -> int:
+        return [
+            dtype.kind == "b",
+            _dtypes.is_integer(dtype),
+            _dtypes.is_real_float(dtype),
+            True,
+        ].index(True)
+
+    return rank(stored) <= rank(wanted)
+
+
+def _same_values(left: Reading, right: Reading) -> bool:
+    first, second = (LazyTensor(reading, None, None) for reading in (left, right))
+    return all(
+        _dtypes.same_bits(first[band].numpy(), second[band].numpy())
+        for band in bands(left.shape, _ELEMENTS_COMPARED_AT_ONCE)
+    )

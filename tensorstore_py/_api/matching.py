@@ -1,0 +1,51 @@
+"""What `load` and `load_into` share: where to start, and how to report a misfit."""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import Any
+
+from tensorstore_py._errors import ArgumentError, MismatchError, NameNotFoundError, suggest
+from tensorstore_py._tree import hints
+from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.nodes import Path, dotted, shown
+
+
+def descend(tree: Any, prefix: str | None, url: str) -> Cursor:
+    """Give the branch that `prefix` names, as the top of a tree of its own."""
+    top = Cursor(tree)
+    if not isinstance(prefix, str | None):
+        raise ArgumentError(f"prefix must be a string, not {prefix!r}")
+    if not prefix:
+        return top
+    branch = top.child(prefix) or top.child(prefix.removesuffix("."))
+    if branch is None:
+        depth = prefix.count(".") + 1
+        known = {".".join(dotted(leaf.path).split(".")[:depth]) for leaf in top.leaves()}
+        hint = suggest(prefix, known) or f"; it has {', '.join(map(repr, sorted(known)[:5]))}"
+        raise NameNotFoundError(f"{url} has nothing under the prefix {prefix!r}{hint}")
+    return Cursor(branch.value)
+
+
+def checked_types(types: Iterable[type]) -> tuple[type, ...]:
+    classes = (
+        tuple(types) if isinstance(types, Iterable) and not isinstance(types, type) else (types,)
+    )
+    for cls in classes:
+        if not (hints.is_record(cls) or (isinstance(cls, type) and issubclass(cls, Enum))):
+            raise ArgumentError(f"types= takes dataclasses, named tuples and enums, not {cls!r}")
+    if len({cls.__name__ for cls in classes}) < len(set(classes)):
+        raise ArgumentError("two classes in types= have the same name")
+    return classes
+
+
+def raise_on_misfit(
+    summary: str, problems: list[str], missing: list[Path], unexpected: list[Path]
+) -> None:
+    lines = [
+        *problems,
+        *(f"{shown(path)}: missing from the checkpoint" for path in missing),
+        *(f"{shown(path)}: stored, but the target has no place for it" for path in unexpected),
+    ]
+    if lines:
+        way_out = " (strict=False lets names be missing or left over)" if not problems else ""
+        raise MismatchError(summary + way_out, lines)

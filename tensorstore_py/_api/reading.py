@@ -1,0 +1,138 @@
+"""Fills arrays from views of stored tensors: one plan, all requests in flight together."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tensorstore_py._dtypes import Array, DType, Shape, cast_into
+from tensorstore_py._engine.scheduler import Limits, run_tasks
+from tensorstore_py._errors import blaming
+from tensorstore_py._plan.view import View, bands
+from tensorstore_py.plugin import ReadRequest, Source, Task, TensorInfo
+from tensorstore_py.plugin._source import usable_cores
+
+# Of the memory budget, a quarter holds values that await rearranging or casting.
+_STAGING_SHARE = 4
+_BANDS_PER_WAVE = 4
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Reading:
+    """A view of a stored tensor, and the casts to apply to it in turn."""
+
+    source: Source
+    key: str
+    name: str
+    view: View
+    casts: tuple[DType, ...] = ()
+
+    @classmethod
+    def whole(cls, source: Source, key: str, name: str) -> "Reading":
+        return cls(source, key, name, View.whole(source.tensors[key].shape))
+
+    @property
+    def stored(self) -> TensorInfo:
+        return self.source.tensors[self.key]
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.casts[-1] if self.casts else self.stored.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def subject(self) -> str:
+        return f"tensor {self.name!r} of {self.source.url}"
+
+    def viewed(self, view: View) -> "Reading":
+        return dataclasses.replace(self, view=view)
+
+    def cast(self, dtype: DType) -> "Reading":
+        return (
+            self if dtype == self.dtype else dataclasses.replace(self, casts=(*self.casts, dtype))
+        )
+
+
+Fill = tuple[Reading, Array]
+
+
+def fill_arrays(fills: Iterable[Fill], limits: Limits) -> None:
+    direct: list[Fill] = []
+    staged: list[Fill] = []
+    for reading, out in fills:
+        if out.size:
+            (direct if _lands_in_place(reading, out) else staged).append((reading, out))
+    requests = [(reading.source, _request(reading, out)) for reading, out in direct]
+    if not staged:
+        _read(requests, limits)
+        return
+    wave_bytes = limits.memory // _STAGING_SHARE
+    limits = Limits(limits.concurrency, limits.memory // 2)
+    for wave in _waves(staged, wave_bytes):
+        _read_staged(wave, requests, limits)
+        requests = []
+
+
+def _lands_in_place(reading: Reading, out: Array) -> bool:
+    same_bits = not reading.casts and out.dtype == reading.dtype
+    return same_bits and out.flags.c_contiguous and reading.view.is_in_stored_order()
+
+
+def _request(reading: Reading, out: Array | None) -> ReadRequest:
+    selection = reading.view.selection()
+    shape = tuple(map(len, selection))
+    buffer = np.empty(shape, reading.stored.dtype) if out is None else out.reshape(shape)
+    return ReadRequest(reading.key, selection, buffer)
+
+
+def _read(requests: Sequence[tuple[Source, ReadRequest]], limits: Limits) -> None:
+    by_source: dict[int, tuple[Source, list[ReadRequest]]] = {}
+    for source, request in requests:
+        by_source.setdefault(id(source), (source, []))[1].append(request)
+    plans = (source.plan(its_requests) for source, its_requests in by_source.values())
+    run_tasks(itertools.chain.from_iterable(plans), limits)
+
+
+def _waves(staged: list[Fill], wave_bytes: int) -> Iterator[list[Fill]]:
+    wave: list[Fill] = []
+    held = 0
+    for reading, out in staged:
+        widest = max(dtype.itemsize for dtype in (reading.stored.dtype, *reading.casts))
+        for band in bands(out.shape, max(wave_bytes // _BANDS_PER_WAVE // widest, 1 << 12)):
+            size = out[band].size * widest
+            if wave and held + size > wave_bytes:
+                yield wave
+                wave, held = [], 0
+            wave.append((reading.viewed(reading.view[band]), out[band]))
+            held += size
+    yield wave
+
+
+def _read_staged(wave: list[Fill], also: list[tuple[Source, ReadRequest]], limits: Limits) -> None:
+    requests = [(reading.source, _request(reading, None)) for reading, _ in wave]
+    _read(also + requests, limits)
+    finishing = (
+        Task(partial(_finish, reading, request.out, out), 2 * max(out.nbytes, request.out.nbytes))
+        for (reading, out), (_, request) in zip(wave, requests, strict=True)
+    )
+    run_tasks(finishing, Limits(min(limits.concurrency, usable_cores()), limits.memory))
+
+
+def _finish(reading: Reading, selected: Array, out: Array) -> None:
+    values = reading.view.arrange(selected)
+    with blaming(reading.subject):
+        for dtype in reading.casts[:-1]:
+            values, before = np.empty(values.shape, dtype), values
+            cast_into(values, before)
+        cast_into(out, values)

@@ -1,0 +1,91 @@
+"""Turns `compression=` and `chunks=` into a stored array for each tensor."""
+
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tensorstore_py._dtypes import Shape
+from tensorstore_py._engine.scheduler import positive
+from tensorstore_py._errors import ArgumentError, blaming
+from tensorstore_py._layout.arrays import MAX_TILE_BYTES, Compression, StoredArray
+from tensorstore_py._plan.tiling import choose_grid
+from tensorstore_py._tree.flatten import Leaf
+from tensorstore_py._tree.markers import CodecChoice, Compress
+from tensorstore_py._tree.selection import Glob
+from tensorstore_py.plugin import Codec
+
+CompressionOption: TypeAlias = str | Compress | Mapping[str, str | Compress] | None
+ChunksOption: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]] | None
+
+
+class ArrayOptions:
+    """A matching pattern outranks a field's annotation, which outranks the plain argument."""
+
+    def __init__(self, compression: CompressionOption, chunks: ChunksOption) -> None:
+        self.default_compression = CodecChoice.none()
+        self._compressions: list[tuple[Glob, Compress]] = []
+        if isinstance(compression, Mapping):
+            self._compressions = [(Glob(key), _wish(value)) for key, value in compression.items()]
+            for _, wish in self._compressions:
+                self.default_compression.refined(wish)  # refuses a bad one before any I/O
+        elif compression is not None:
+            self.default_compression = self.default_compression.refined(_wish(compression))
+        self._default_tile = None if isinstance(chunks, Mapping | None) else _tile(chunks)
+        by_pattern = chunks.items() if isinstance(chunks, Mapping) else ()
+        self._tiles = [(Glob(pattern), _tile(tile)) for pattern, tile in by_pattern]
+
+    def check_patterns(self, leaves: Sequence[Leaf]) -> None:
+        """Refuse an option that applies to nothing, which is most likely a slip."""
+        names = [name for leaf in leaves for name in leaf.names]
+        for glob, _ in self._compressions:
+            glob.require_match(names, "compression")
+        for glob, _ in self._tiles:
+            glob.require_match(names, "chunks")
+        tile = self._default_tile
+        if (
+            tile is not None
+            and leaves
+            and all(len(leaf.info.shape) != len(tile) for leaf in leaves)
+        ):
+            raise ArgumentError(f"chunks={tile} fits no tensor: none has {len(tile)} dimensions")
+
+    def array_for(self, leaf: Leaf) -> tuple[StoredArray, Codec]:
+        info = leaf.info
+        with blaming(f"cannot save {leaf.names[0]!r}"):
+            wish = _first_match(self._compressions, leaf)
+            choice = leaf.compression if wish is None else leaf.compression.refined(wish)
+            grid = choose_grid(info.shape, info.dtype.itemsize, self._tile_for(leaf))
+            if math.prod(grid.tile) * info.dtype.itemsize > MAX_TILE_BYTES:
+                raise ArgumentError(f"tiles of shape {grid.tile} exceed {MAX_TILE_BYTES} bytes")
+            codec, compression = choice.codec, None
+            if codec.zarr_name is not None:
+                configuration = codec.configure(choice.effective_level, info.dtype)
+                compression = Compression(codec.zarr_name, configuration)
+        return StoredArray(grid, info.dtype, compression, secrets.randbits(64)), codec
+
+    def _tile_for(self, leaf: Leaf) -> Shape | None:
+        ndim = len(leaf.info.shape)
+        tile: Shape | None = _first_match(self._tiles, leaf)
+        if tile is None:
+            fits = self._default_tile is not None and len(self._default_tile) == ndim
+            return self._default_tile if fits else None
+        if len(tile) != ndim:
+            raise ArgumentError(f"chunks {tile} do not fit a tensor of shape {leaf.info.shape}")
+        return tile
+
+
+def _first_match(rules: Sequence[tuple[Glob, Any]], leaf: Leaf) -> Any:
+    return next((value for glob, value in rules if any(map(glob.matches, leaf.names))), None)
+
+
+def _wish(value: object) -> Compress:
+    if not isinstance(value, str | Compress):
+        raise ArgumentError(f"a compression is a name or a Compress(algo, level), not {value!r}")
+    return Compress(value) if isinstance(value, str) else value
+
+
+def _tile(value: object) -> Shape:
+    if not isinstance(value, Sequence) or isinstance(value, str) or None in value:
+        raise ArgumentError(f"a tile shape is a sequence of positive integers, not {value!r}")
+    return tuple(positive(side, "each side in `chunks`") or 1 for side in value)

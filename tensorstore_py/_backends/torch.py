@@ -1,0 +1,221 @@
+"""torch tensors, modules, optimizers and generators."""
+
+import sys
+from collections.abc import Hashable, Iterator
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from tensorstore_py._dtypes import DTYPES, Array, DType, Shape, as_bits, boxed
+from tensorstore_py.plugin import Backend, Stateful, TensorInfo
+
+
+def _torch() -> Any:
+    return import_module("torch")
+
+
+@cache
+def _torch_dtypes() -> dict[DType, Any]:
+    torch = _torch()
+    # torch's types of under a byte are packed or mere placeholders, unlike numpy's.
+    unlike = {"int2", "int4", "uint2", "uint4"}
+    return {
+        dtype: getattr(torch, name)
+        for name, dtype in DTYPES.items()
+        if name not in unlike and hasattr(torch, name)
+    }
+
+
+@cache
+def _numpy_dtypes() -> dict[Any, DType]:
+    return {theirs: ours for ours, theirs in _torch_dtypes().items()}
+
+
+class _Memory:
+    """Shows numpy a CPU tensor's memory. `Tensor.numpy()` would forbid resizing it for good."""
+
+    def __init__(self, tensor: Any) -> None:
+        size = tensor.element_size()
+        self._keep_alive = tensor.detach()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"|V{size}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * size for stride in tensor.stride()),
+        }
+
+
+def _view(tensor: Any) -> Array:
+    dtype = _numpy_dtypes()[tensor.dtype]
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
+    return np.asarray(_Memory(tensor)).view(dtype)
+
+
+def _is_plain_memory(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg())
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    aliases = ("pytorch",)
+
+    def owns(self, cls: type) -> bool:
+        torch = sys.modules.get("torch")
+        return torch is not None and issubclass(cls, torch.Tensor)
+
+    def describe(self, tensor: Any) -> TensorInfo:
+        torch = _torch()
+        if torch.nn.parameter.is_lazy(tensor):
+            raise TypeError("it belongs to a lazy module that has not run yet")
+        if tensor.is_quantized:
+            raise TypeError("it is quantized; store .int_repr() with its scale, or .dequantize()")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise TypeError("it is sparse or nested; store its parts, or a dense tensor")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"a {type(tensor).__name__} keeps its values elsewhere; unwrap it")
+        if tensor.dtype not in _numpy_dtypes():
+            raise TypeError(f"dtype {tensor.dtype} cannot be stored; view it as an integer type")
+        return TensorInfo(tuple(tensor.shape), _numpy_dtypes()[tensor.dtype])
+
+    def has_values(self, tensor: Any) -> bool:
+        # FSDP and ZeRO free a parameter by shrinking its storage, and leave its shape.
+        sides = zip(tensor.shape, tensor.stride(), strict=True)
+        reach = tensor.storage_offset() + sum((length - 1) * step for length, step in sides) + 1
+        if tensor.is_meta:
+            return False
+        return (
+            not tensor.numel() or tensor.untyped_storage().nbytes() >= reach * tensor.element_size()
+        )
+
+    def to_numpy(self, tensor: Any, box: tuple[slice, ...]) -> Array:
+        if _is_plain_memory(tensor):
+            return boxed(_view(tensor), box)
+        return _view(tensor.detach()[box].cpu().resolve_conj().resolve_neg())
+
+    def check(self, dtype: DType, device: Any) -> None:
+        if dtype not in _torch_dtypes():
+            raise TypeError(f"torch has no dtype {dtype}; load it with backend='numpy'")
+        if device is not None:
+            try:
+                _torch().empty(0, device=device)
+            except (RuntimeError, AssertionError, ImportError) as error:
+                raise ValueError(f"torch cannot use device {device!r}: {error}") from error
+
+    def allocate(self, shape: Shape, dtype: DType, device: Any) -> Any:
+        if device is not None and _torch().device(device).type != "cpu":
+            return None
+        return _torch().empty(shape, dtype=_torch_dtypes()[dtype], device="cpu")
+
+    def from_numpy(self, array: Array, device: Any) -> Any:
+        dtype = _torch_dtypes()[array.dtype]
+        bits = array if array.dtype.kind == "c" else as_bits(array)
+        return _torch().from_numpy(bits).view(dtype).to(device or "cpu")
+
+    def host_view(self, tensor: Any) -> Array | None:
+        if not _is_plain_memory(tensor):
+            return None
+        _torch().autograd.graph.increment_version(tensor)  # so that autograd sees the write
+        return _view(tensor)
+
+    def is_mutable(self, tensor: Any) -> bool:
+        sides = zip(tensor.shape, tensor.stride(), strict=True)
+        expanded = tensor.numel() and any(length > 1 and step == 0 for length, step in sides)
+        return self.has_values(tensor) and not expanded
+
+    def assign(self, tensor: Any, array: Array) -> None:
+        tensor.detach().copy_(self.from_numpy(array, None))
+
+    def identity(self, tensor: Any) -> Hashable:
+        if not tensor.numel() or not tensor.data_ptr():
+            return id(tensor)
+        place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+        return place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    def device_of(self, tensor: Any) -> Any:
+        return None if tensor.is_meta else tensor.device
+
+    def as_type(self, tensor: Any, cls: type) -> Any:
+        parameter = _torch().nn.Parameter
+        if issubclass(cls, parameter):
+            return parameter(
+                tensor, requires_grad=tensor.is_floating_point() or tensor.is_complex()
+            )
+        return tensor
+
+    def stateful(self, value: Any) -> Stateful | None:
+        torch = sys.modules.get("torch")
+        if torch is None:
+            return None
+        if isinstance(value, torch.nn.Module):
+            # Its tensors are filled first, so load_state_dict copies nothing; it runs the hooks.
+            return Stateful(
+                value.state_dict, value.load_state_dict, in_place=True, opaque=_is_extra_state
+            )
+        if isinstance(value, torch.optim.Optimizer):
+            return Stateful(
+                value.state_dict, value.load_state_dict, check=partial(_check_optimizer, value)
+            )
+        if isinstance(value, torch.Generator):
+            return Stateful(value.get_state, value.set_state)
+        return None
+
+
+def _is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == "_extra_state"
+
+
+def _check_optimizer(optimizer: Any, stored: Any) -> list[str]:
+    if not isinstance(stored, dict) or not {"state", "param_groups"} <= set(stored):
+        if "param_groups" in optimizer.state_dict():
+            return ["expected an optimizer's state, with 'state' and 'param_groups'"]
+        return []  # a wrapper with a form of its own
+    ours = [len(group["params"]) for group in optimizer.param_groups]
+    theirs = [len(group["params"]) for group in stored["param_groups"]]
+    if ours != theirs:
+        return [f"parameter groups of sizes {theirs} are stored, and the optimizer has {ours}"]
+    settings = set(stored["param_groups"][0]) - {"params", "param_names"} if theirs else set()
+    lacking, alien = set(optimizer.defaults) - settings, settings - set(optimizer.defaults)
+    if lacking & _TELLING_SETTINGS and alien & _TELLING_SETTINGS:
+        return [
+            f"the stored state is from another kind of optimizer than {type(optimizer).__name__}"
+        ]
+    return list(_misshapen_state(optimizer, stored))
+
+
+# Each of torch's optimizers has its own mix of these, in every release.
+_TELLING_SETTINGS = {
+    "betas",
+    "dampening",
+    "alpha",
+    "rho",
+    "lr_decay",
+    "etas",
+    "lambd",
+    "beta2_decay",
+}
+# torch checks no shapes here: a wrong one would broadcast, or fail many steps later.
+_ELEMENTWISE_STATE = {
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "momentum_buffer",
+    "square_avg",
+    "sum",
+}
+
+
+def _misshapen_state(optimizer: Any, stored: dict[str, Any]) -> Iterator[str]:
+    for ours, theirs in zip(optimizer.param_groups, stored["param_groups"], strict=True):
+        for parameter, number in zip(ours["params"], theirs["params"], strict=True):
+            for name, info in stored["state"].get(number, {}).items():
+                shape = tuple(parameter.shape)
+                if (
+                    name in _ELEMENTWISE_STATE
+                    and isinstance(info, TensorInfo)
+                    and info.shape != shape
+                ):
+                    yield f"state.{number}.{name} has shape {info.shape}, and its parameter {shape}"

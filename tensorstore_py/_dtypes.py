@@ -1,0 +1,132 @@
+"""The element types that can be stored. Inside the library a dtype is a numpy dtype."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from tensorstore_py._errors import ArgumentError, UnsupportedError, suggest
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+_NUMPY_NAMES = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+_EXTENSION_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_")
+_EXTENSION_NAMES = (
+    *(name for name in ml_dtypes.__all__ if name.startswith(_EXTENSION_PREFIXES)),
+    *("int2", "int4", "uint2", "uint4"),
+)
+_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16"}
+
+
+def _long_doubles() -> dict[str, DType]:
+    # Platforms disagree on what a long double is, so its stored name carries its precision.
+    precision = np.finfo(np.longdouble).nmant
+    if precision == np.finfo(np.float64).nmant:
+        return {}
+    kinds: list[DType] = [np.dtype(np.longdouble), np.dtype(np.clongdouble)]
+    return {f"tensorstore_py.{kind.name}_m{precision}": kind for kind in kinds}
+
+
+EXTENSION_DTYPES: dict[str, DType] = {
+    name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENSION_NAMES
+}
+DTYPES: dict[str, DType] = {
+    **{name: np.dtype(name) for name in _NUMPY_NAMES},
+    **EXTENSION_DTYPES,
+    **_long_doubles(),
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def storable(dtype: DType) -> DType:
+    """Return `dtype` in native byte order, or raise if it cannot be stored."""
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    if native not in _NAMES:
+        raise UnsupportedError(f"dtype {dtype} cannot be stored: only numbers and bool can")
+    return DTYPES[_NAMES[native]]
+
+
+def stored_name(dtype: DType) -> str:
+    return _NAMES[dtype]
+
+
+def from_stored_name(name: str) -> DType:
+    if name not in DTYPES:
+        raise UnsupportedError(
+            f"dtype {name!r} is unknown on this platform; newer ml_dtypes may have it"
+        )
+    return DTYPES[name]
+
+
+def parse(spec: object) -> DType:
+    """Understand a dtype given by name, or as any framework's dtype object."""
+    if isinstance(spec, np.dtype) or (isinstance(spec, type) and issubclass(spec, np.generic)):
+        return storable(np.dtype(spec))
+    if isinstance(wrapped := getattr(spec, "dtype", None), np.dtype):
+        return storable(wrapped)
+    name = str(getattr(spec, "name", spec)).rpartition(".")[2].lower()
+    name = _NICKNAMES.get(name, name)
+    if name not in DTYPES:
+        raise ArgumentError(f"unknown dtype {spec!r}{suggest(name, DTYPES)}")
+    return DTYPES[name]
+
+
+def is_real_float(dtype: DType) -> bool:
+    return dtype.name.startswith(("float", "bfloat"))
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.name.startswith(("int", "uint"))
+
+
+def as_bits(array: Array) -> Array:
+    """View `array` as opaque items, which numpy copies quickly and bit for bit."""
+    size = array.dtype.itemsize
+    return array.view(f"u{size}" if size <= 8 else f"V{size}")
+
+
+def as_bytes(array: Array) -> memoryview:
+    """View a C-contiguous array as flat bytes."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def boxed(array: Array, box: Iterable[slice]) -> Array:
+    """View a box of `array`. Unlike plain indexing, this keeps a 0-d array an array."""
+    index: Any = (*box, ...)
+    return np.asarray(array[index])
+
+
+def same_bits(left: Array, right: Array) -> bool:
+    return left.dtype == right.dtype and np.array_equal(as_bits(left), as_bits(right))
+
+
+def cast_into(out: Array, values: Array) -> None:
+    """Copy `values` to `out`, converting them. Integers must survive unchanged."""
+    if out.dtype == values.dtype:
+        np.copyto(as_bits(out), as_bits(values))
+        return
+    if values.dtype.name in EXTENSION_DTYPES and out.dtype.name in EXTENSION_DTYPES:
+        values = values.astype(np.float32)  # exact; not every pair has a direct cast
+    if is_integer(values.dtype) and is_integer(out.dtype) and values.size:
+        limits = ml_dtypes.iinfo(out.dtype)  # type: ignore[no-untyped-call]
+        for extreme in (int(values.min()), int(values.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise ArgumentError(f"the value {extreme} does not fit {out.dtype}")
+    with np.errstate(invalid="ignore"):
+        np.copyto(out, values, casting="unsafe")
+
+
+def aligned_empty(shape: Shape, dtype: DType, alignment: int = 64) -> Array:
+    """Allocate an array at an address that every framework can adopt without a copy."""
+    size = int(np.prod(shape, dtype=object)) * dtype.itemsize
+    block = np.empty(size + alignment, np.uint8)
+    start = -block.__array_interface__["data"][0] % alignment
+    return np.ndarray(shape, dtype, block, start)

@@ -1,0 +1,1 @@
+"""Runs plans: threads, requests in flight, the memory budget, and the commit."""

@@ -1,0 +1,32 @@
+"""Scratch memory that tasks reuse, since fresh pages cost more than filling them does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from tensorstore_py._dtypes import Array
+
+BLOCK_BYTES = 2 << 20
+"""Tiles are moved through scratch memory this much at a time, so that it stays in cache."""
+
+
+class BufferPool:
+    """Holds no more buffers than were ever borrowed at once."""
+
+    def __init__(self) -> None:
+        self._free: list[Array] = []
+
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[memoryview]:
+        try:
+            buffer = self._free.pop()
+        except IndexError:
+            buffer = np.empty(size, np.uint8)
+        if len(buffer) < size:
+            buffer = np.empty(size, np.uint8)
+        try:
+            yield buffer[:size].data
+        finally:
+            if len(buffer) <= 2 * BLOCK_BYTES:  # a larger one would idle outside the budget
+                self._free.append(buffer)

@@ -1,0 +1,69 @@
+"""Reads a checkpoint's root, telling apart absence, damage and other people's data."""
+
+from tensorstore_py._errors import CorruptError, ExistsError, NotFoundError, add_context
+from tensorstore_py._layout.documents import DOCUMENT_NAME, Document, is_foreign, parsing, unseal
+from tensorstore_py._layout.names import is_version_id
+from tensorstore_py._layout.root import Root, VersionEntry
+from tensorstore_py.plugin import Location, Probe
+from tensorstore_py.plugin._source import Version
+
+
+def our_document(probe: Probe) -> Document | None:
+    """Give the document at a URL, or None if nothing of ours is there."""
+    location = probe.location
+    data = probe.document(DOCUMENT_NAME)
+    if data is None and probe.head is None and any(map(is_version_id, probe.names)):
+        # A first save may have begun since we looked. It creates the root before any version.
+        data = Probe(location).document(DOCUMENT_NAME)
+        if data is None:
+            raise CorruptError(f"{(location / DOCUMENT_NAME).url} is missing{_salvage(probe)}")
+    if data is None:
+        return None
+    if is_foreign(data):
+        return None
+    try:
+        return unseal(data, (location / DOCUMENT_NAME).url)
+    except CorruptError as error:
+        add_context(error, after=_salvage(probe))
+        raise
+
+
+def _salvage(probe: Probe) -> str:
+    versions = sorted(filter(is_version_id, probe.names))
+    if not versions:
+        return ""
+    return (
+        f". Each version still opens by its own URL, such as {(probe.location / versions[-1]).url}"
+    )
+
+
+def as_root(document: Document, location: Location) -> Root:
+    if document.kind != "root":
+        raise ExistsError(
+            f"{location.url} is a {document.kind} inside a checkpoint, and is never changed;"
+            " use the URL of the checkpoint itself"
+        )
+    with parsing((location / DOCUMENT_NAME).url):
+        return Root.from_json(document.ours)
+
+
+def read_for_swap(location: Location) -> tuple[Root, object]:
+    file = location / DOCUMENT_NAME
+    data, token = file.read_for_swap()
+    return as_root(unseal(data, file.url), location), token
+
+
+def was_dropped(version: Location) -> bool:
+    """Whether a version's folder belongs to a checkpoint whose root no longer names it."""
+    if not is_version_id(version.name):
+        return False
+    file = version.parent / DOCUMENT_NAME
+    try:
+        root = as_root(unseal(file.read_document(), file.url), version.parent)
+    except (NotFoundError, CorruptError, ExistsError):
+        return False
+    return not root.names(version.name)
+
+
+def version_of(entry: VersionEntry, folder: Location) -> Version:
+    return Version(folder.url, entry.tag, entry.time, entry.nbytes)

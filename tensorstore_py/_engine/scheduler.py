@@ -1,0 +1,117 @@
+"""Runs tasks on threads, within a limit on tasks and on bytes in flight."""
+
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tensorstore_py._errors import ArgumentError
+from tensorstore_py.plugin import Task
+
+DEFAULT_MEMORY_BUDGET = 512 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    concurrency: int
+    memory: int
+
+    @classmethod
+    def of(cls, concurrency: int | None, memory_budget: int | None, default: int) -> "Limits":
+        """Check what the caller passed, and fill in the rest."""
+        return cls(
+            positive(concurrency, "concurrency") or default,
+            positive(memory_budget, "memory_budget") or DEFAULT_MEMORY_BUDGET,
+        )
+
+
+def positive(value: object, name: str) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
+        raise ArgumentError(f"{name} must be a positive integer, not {value!r}")
+    return int(value.__index__())
+
+
+def run_tasks(tasks: Iterable[Task], limits: Limits) -> None:
+    """Run every task, or stop at the first error and raise it.
+
+    Tasks are drawn only as they can start. None is still running when this returns or raises.
+    A task that exceeds the memory budget by itself runs alone.
+    """
+    _Run(tasks, limits).finish()
+
+
+class _Run:
+    """The calling thread works too, and helpers start only while tasks are waiting.
+
+    Threads last for one run, so there is no pool to break in a forked child or at exit.
+    """
+
+    def __init__(self, tasks: Iterable[Task], limits: Limits) -> None:
+        self._tasks = iter(tasks)
+        self._next = next(self._tasks, None)
+        self._limits = limits
+        self._changed = threading.Condition(threading.Lock())
+        self._helpers: list[threading.Thread] = []
+        self._running = 0
+        self._memory = 0
+        self._error: BaseException | None = None
+
+    def finish(self) -> None:
+        self._work()
+        for helper in self._helpers:  # no helper starts once the caller has run out of work
+            while helper.is_alive():
+                try:
+                    helper.join()
+                except BaseException as interruption:
+                    if isinstance(self._error, KeyboardInterrupt):
+                        raise  # a second Ctrl-C gives up on stalled requests
+                    self._error = interruption
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _work(self) -> None:
+        try:
+            task = self._take(None)
+            while task is not None:
+                task.run()
+                task = self._take(task)
+        except BaseException as error:
+            with self._changed:
+                if self._error is None or isinstance(error, KeyboardInterrupt):
+                    self._error = error
+                self._changed.notify_all()
+
+    def _take(self, finished: Task | None) -> Task | None:
+        with self._changed:
+            if finished is not None:
+                self._running -= 1
+                self._memory -= finished.memory
+            while self._error is None and self._next is not None and not self._fits(self._next):
+                self._changed.wait()
+            task = self._next
+            if self._error is not None or task is None:
+                return None
+            self._running += 1
+            self._memory += task.memory
+            self._next = next(self._tasks, None)
+            if self._next is None:
+                self._changed.notify_all()
+            elif self._fits(self._next):
+                self._call_for_help()
+            return task
+
+    def _fits(self, task: Task) -> bool:
+        return self._running == 0 or self._memory + task.memory <= self._limits.memory
+
+    def _call_for_help(self) -> None:
+        threads = len(self._helpers) + 1
+        if self._running < threads:
+            self._changed.notify()
+        elif threads < self._limits.concurrency:
+            helper = threading.Thread(target=self._work, name="tensorstore_py", daemon=True)
+            self._helpers.append(helper)
+            with suppress(RuntimeError):  # the interpreter is exiting, or out of threads
+                helper.start()

@@ -1,0 +1,1 @@
+"""The stored form, as docs/format.md specifies it. Nothing here does I/O."""

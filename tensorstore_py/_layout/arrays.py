@@ -1,0 +1,104 @@
+"""A stored array, and the Zarr metadata that describes it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tensorstore_py import _dtypes
+from tensorstore_py._dtypes import DType
+from tensorstore_py._layout.documents import OURS, natural, zarr_node
+from tensorstore_py._layout.grid import Grid
+
+MAX_TILE_BYTES = 1 << 30
+MAX_TILES_PER_SHARD = 1 << 20
+
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC32C = {"name": "crc32c"}
+
+
+@dataclass(frozen=True, slots=True)
+class Compression:
+    """A bytes-to-bytes codec as Zarr metadata names it."""
+
+    name: str
+    configuration: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredArray:
+    grid: Grid
+    dtype: DType
+    compression: Compression | None
+    identity: int
+    """Sixty-four random bits, stamped on each of its tiles."""
+
+    @property
+    def tile_bytes(self) -> int:
+        return math.prod(self.grid.tile) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.grid.shape) * self.dtype.itemsize
+
+
+def to_node(array: StoredArray) -> dict[str, Any]:
+    grid, compression = array.grid, array.compression
+    compressors = (
+        [{"name": compression.name, "configuration": compression.configuration}]
+        if compression
+        else []
+    )
+    sharding = {
+        "chunk_shape": list(grid.tile),
+        "codecs": [_BYTES, *compressors, _CRC32C],
+        "index_codecs": [_BYTES, _CRC32C],
+        "index_location": "start",
+    }
+    return zarr_node(
+        "array",
+        {"identity": f"{array.identity:016x}", "tile_order": list(grid.order)},
+        shape=list(grid.shape),
+        data_type=_dtypes.stored_name(array.dtype),
+        chunk_grid={"name": "regular", "configuration": {"chunk_shape": list(grid.shard_shape)}},
+        chunk_key_encoding={"name": "default", "configuration": {"separator": "."}},
+        fill_value=_fill_value(array.dtype),
+        codecs=[{"name": "sharding_indexed", "configuration": sharding}],
+    )
+
+
+def from_node(node: dict[str, Any]) -> StoredArray:
+    """Parse what `to_node` makes, and nothing else."""
+    ours = node["attributes"][OURS]
+    sharding = node["codecs"][0]["configuration"]
+    tile = tuple(natural(side, 1) for side in sharding["chunk_shape"])
+    shard = node["chunk_grid"]["configuration"]["chunk_shape"]
+    grid = Grid(
+        shape=tuple(map(natural, node["shape"])),
+        tile=tile,
+        tiles_per_shard=tuple(natural(a // b, 1) for a, b in zip(shard, tile, strict=True)),
+        order=tuple(map(natural, ours["tile_order"])),
+    )
+    compressors = sharding["codecs"][1:-1]
+    array = StoredArray(
+        grid,
+        _dtypes.from_stored_name(node["data_type"]),
+        Compression(**compressors[0]) if compressors else None,
+        int.from_bytes(bytes.fromhex(ours["identity"])[:8]),
+    )
+    if len(grid.shape) != len(tile) or sorted(grid.order) != list(range(len(tile))):
+        raise ValueError("an array's shape, tiles and tile order disagree")
+    if array.tile_bytes > MAX_TILE_BYTES or math.prod(grid.tiles_per_shard) > MAX_TILES_PER_SHARD:
+        raise ValueError("an array's tiles are too large or too many")
+    if any(node[key] != value for key, value in to_node(array).items() if key != "attributes"):
+        raise ValueError("an array's metadata is not of the form that this format allows")
+    return array
+
+
+def _fill_value(dtype: DType) -> object:
+    if dtype.kind == "b":
+        return False
+    if dtype.kind == "c":
+        return [0.0, 0.0]
+    if dtype.name == "float8_e8m0fnu":
+        return "0x00"  # this type has no zero
+    return 0 if _dtypes.is_integer(dtype) else 0.0

@@ -1,0 +1,105 @@
+"""Our `zarr.json` documents: marked as ours, and sealed with a checksum."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastcrc.crc32 import iscsi as crc32c
+
+from tensorstore_py._errors import CorruptError, TensorStoreError, UnsupportedError, add_context
+
+FORMAT_VERSION = 1
+DOCUMENT_NAME = "zarr.json"
+OURS = "tensorstore_py"
+
+Kind = Literal["root", "version", "array"]
+
+_SEAL_START = b'{"attributes":{"tensorstore_py.crc32c":"'
+_SEAL_END = len(_SEAL_START) + 8
+_BODY_START = b'{"attributes":{'
+# Either mark is enough, so that damage to one cannot pass our data to a lenient reader.
+_MARKS = (b'"tensorstore_py.crc32c":', b'"tensorstore_py":')
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    kind: str
+    ours: dict[str, Any]
+    """Our part of the attributes."""
+    node: dict[str, Any]
+    """The whole Zarr node."""
+
+
+def zarr_node(kind: Kind, ours: dict[str, Any], **members: Any) -> dict[str, Any]:
+    return {
+        "attributes": {OURS: {"format": FORMAT_VERSION, "kind": kind, **ours}},
+        "zarr_format": 3,
+        "node_type": "array" if kind == "array" else "group",
+        **members,
+    }
+
+
+def seal(node: dict[str, Any]) -> bytes:
+    """Serialise a node from `zarr_node`, led by the checksum of all that follows it."""
+    body = json.dumps(node, separators=(",", ":"), allow_nan=False).encode()
+    rest = b'",' + body.removeprefix(_BODY_START)
+    return b"%s%08x%s" % (_SEAL_START, crc32c(rest), rest)
+
+
+def is_foreign(data: bytes) -> bool:
+    """Whether this is an intact Zarr document that someone else wrote."""
+    if data.startswith(_SEAL_START) or any(mark in data[:128] for mark in _MARKS):
+        return False
+    try:
+        node = json.loads(data)
+        return "zarr_format" in node and OURS not in (node.get("attributes") or {})
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return False
+
+
+def unseal(data: bytes, url: str) -> Document:
+    expected = b"%s%08x" % (_SEAL_START, crc32c(memoryview(data)[_SEAL_END:]))
+    if not data.startswith(expected):
+        raise CorruptError(f"{url} fails its checksum: it is damaged, or another tool rewrote it")
+    with parsing(url):
+        node = json.loads(data)
+        ours = node["attributes"][OURS]
+        if ours["format"] != FORMAT_VERSION:
+            raise UnsupportedError(
+                f"it is in format {ours['format']}, and this release reads format"
+                f" {FORMAT_VERSION}: upgrade tensorstore-py"
+            )
+        return Document(ours["kind"], ours, node)
+
+
+@contextmanager
+def parsing(url: str) -> Iterator[None]:
+    """Report metadata of the wrong structure as damage to `url`."""
+    try:
+        yield
+    except TensorStoreError as error:
+        add_context(error, before=f"cannot open {url}: ")
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        raise CorruptError(f"{url} is malformed: {error!r}") from error
+
+
+def natural(value: object, least: int = 0) -> int:
+    if type(value) is not int or not least <= value < 1 << 63:
+        raise ValueError(f"expected an integer from {least} up, not {value!r}")
+    return value
+
+
+def optional_text(value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"expected a string, not {value!r}")
+    return value

@@ -1,0 +1,81 @@
+"""How an array is cut into tiles, and how tiles are gathered in shards."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorstore_py._dtypes import Shape
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def strides(counts: Shape, order: Shape) -> Shape:
+    """Give each axis's step when a grid is laid out by `order`, slowest axis first."""
+    steps = [0] * len(counts)
+    step = 1
+    for axis in reversed(order):
+        steps[axis] = step
+        step *= counts[axis]
+    return tuple(steps)
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One stored object. Its tiles lie one after another, each in a numbered slot."""
+
+    position: Shape
+    first_tile: Shape
+    tile_counts: Shape
+    """The tiles that it holds along each axis: fewer at the array's edge."""
+    slot_strides: Shape
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.tile_counts)
+
+    @property
+    def key(self) -> str:
+        return ".".join(["c", *map(str, self.position)])
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    shape: Shape
+    tile: Shape
+    tiles_per_shard: Shape
+    order: Shape
+    """The axes from slowest to fastest, as tiles follow each other in a shard."""
+
+    @property
+    def shard_shape(self) -> Shape:
+        return tuple(a * b for a, b in zip(self.tile, self.tiles_per_shard, strict=True))
+
+    @property
+    def tile_counts(self) -> Shape:
+        return tuple(map(ceil_div, self.shape, self.tile))
+
+    def shard(self, position: Shape) -> Shard:
+        first = tuple(a * b for a, b in zip(position, self.tiles_per_shard, strict=True))
+        counts = tuple(
+            min(full, total - start)
+            for full, total, start in zip(
+                self.tiles_per_shard, self.tile_counts, first, strict=True
+            )
+        )
+        return Shard(position, first, counts, strides(counts, self.order))
+
+    def shards(self) -> Iterator[Shard]:
+        counts = map(ceil_div, self.shape, self.shard_shape)
+        return map(self.shard, itertools.product(*map(range, counts)))
+
+    def box(self, shard: Shard) -> tuple[slice, ...]:
+        """Give the elements of the array that a shard holds."""
+        return tuple(
+            slice(index * side, min((index + 1) * side, length))
+            for index, side, length in zip(
+                shard.position, self.shard_shape, self.shape, strict=True
+            )
+        )

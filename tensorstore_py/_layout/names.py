@@ -1,0 +1,40 @@
+"""The names of the folders inside a checkpoint."""
+
+import re
+import secrets
+from datetime import datetime
+
+from tensorstore_py._layout.documents import DOCUMENT_NAME
+
+_VERSION = re.compile(r"v-\d{8}-\d{6}-[0-9a-f]{12}")
+_ORDINARY = re.compile(r"(?!__)[A-Za-z0-9_]([A-Za-z0-9_.-]{0,198}[A-Za-z0-9_-])?")
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
+_UNSAFE_RUN = re.compile(r"[^A-Za-z0-9-]+")
+_SLUG_LENGTH = 80
+
+
+def new_version_id(time: datetime) -> str:
+    return f"v-{time:%Y%m%d-%H%M%S}-{secrets.token_hex(6)}"
+
+
+def is_version_id(name: str) -> bool:
+    return _VERSION.fullmatch(name) is not None
+
+
+class ArrayNamer:
+    """Gives tensors folder names that are legal and distinct everywhere, case-blind disks too."""
+
+    def __init__(self) -> None:
+        self._taken = {DOCUMENT_NAME}
+
+    def name(self, tensor_name: str) -> str:
+        name, folded = tensor_name, tensor_name.lower()
+        if (
+            not _ORDINARY.fullmatch(name)
+            or folded in self._taken
+            or _WINDOWS_DEVICE.fullmatch(folded)
+        ):
+            slug = _UNSAFE_RUN.sub("_", name)[-_SLUG_LENGTH:].strip("_-") or "tensor"
+            name = f"{slug}~{len(self._taken)}"  # no ordinary name has a tilde
+        self._taken.add(name.lower())
+        return name

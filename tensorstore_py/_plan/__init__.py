@@ -1,0 +1,1 @@
+"""Decides how to tile, and what to fetch. Nothing here does I/O."""

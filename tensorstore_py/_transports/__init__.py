@@ -1,0 +1,10 @@
+"""The built-in transports."""
+
+from tensorstore_py._transports.fsspec import FsspecTransport
+from tensorstore_py._transports.local import LocalTransport
+from tensorstore_py.plugin import Transport, hookimpl
+
+
+@hookimpl
+def tensorstore_transports() -> list[Transport]:
+    return [LocalTransport(), FsspecTransport()]

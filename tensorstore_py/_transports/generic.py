@@ -1,0 +1,79 @@
+"""A store over any fsspec filesystem."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from tensorstore_py.plugin import Store
+from tensorstore_py.plugin._transport import Bytes
+
+_swap_lock = threading.Lock()
+
+
+class FsspecStore(Store):
+    """Asks only what every filesystem can do, so swaps are atomic within one process only."""
+
+    concurrency = 16
+
+    def __init__(self, filesystem: Any, chain: tuple[str, str] = ("", "")) -> None:
+        self.filesystem = filesystem
+        self._chain = chain
+        """What a chained URL has before and after the link that holds the path."""
+
+    def url(self, path: str) -> str:
+        return str(self.filesystem.unstrip_protocol(path)).join(self._chain)
+
+    def read(self, path: str, start: int, stop: int | None) -> Bytes:
+        try:
+            data: bytes = self.filesystem.cat_file(path, start=start, end=stop)
+        except (IsADirectoryError, NotADirectoryError) as error:
+            raise FileNotFoundError(path) from error
+        return data
+
+    def size(self, path: str) -> int:
+        self.filesystem.invalidate_cache(path)
+        info = self.filesystem.info(path)
+        if info["type"] == "directory":
+            raise FileNotFoundError(path)
+        return int(info["size"])
+
+    def list_folder(self, path: str) -> list[str]:
+        self.filesystem.invalidate_cache(path)
+        try:
+            found = self.filesystem.ls(path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        others = (name.rstrip("/") for name in found if name.strip("/") != path.strip("/"))
+        return [name.rpartition("/")[2] for name in others]
+
+    def write(self, path: str, data: Bytes) -> None:
+        content = data if isinstance(data, bytes) else bytes(data)
+        try:
+            self.filesystem.pipe_file(path, content)
+        except FileNotFoundError:
+            self.filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self.filesystem.pipe_file(path, content)
+
+    def read_for_swap(self, path: str) -> tuple[Bytes, object]:
+        self.filesystem.invalidate_cache(path)
+        data = self.read(path, 0, None)
+        return data, data
+
+    def swap(self, path: str, data: bytes, token: object, *, durable: bool) -> bool:
+        with _swap_lock:
+            current = None
+            with suppress(FileNotFoundError):
+                current = self.read_for_swap(path)[1]
+            if current != token:
+                return False
+            self.write(path, data)
+        return True
+
+    def delete_folder(self, path: str) -> None:
+        # Not `rm`, which would read brackets and stars in the path as a pattern.
+        self.filesystem.invalidate_cache(path)
+        entries = self.filesystem.find(path, withdirs=True, detail=True)
+        for name in sorted(entries, reverse=True):
+            is_folder = entries[name]["type"] == "directory"
+            with suppress(FileNotFoundError):
+                (self.filesystem.rmdir if is_folder else self.filesystem.rm_file)(name)

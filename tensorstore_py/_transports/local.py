@@ -1,0 +1,157 @@
+"""Local files, straight through the operating system."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from io import FileIO
+from typing import Any
+
+from tensorstore_py._engine.buffers import BLOCK_BYTES
+from tensorstore_py.plugin import Store, Transport
+from tensorstore_py.plugin._source import usable_cores
+from tensorstore_py.plugin._transport import Bytes
+
+_LOCAL_PREFIX = re.compile(r"(file|local):(//)?")
+_REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*(://|::)")
+# What `Path("s3://bucket")` turns into. Saving there would quietly fill the local disk.
+_COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|https?|memory|az|abfs|hf):[/\\](?!/)")
+
+
+class LocalTransport(Transport):
+    name = "local"
+    priority = 10
+
+    def connect(self, url: str, storage_options: Mapping[str, Any]) -> tuple[Store, str] | None:
+        if _COLLAPSED_URL.match(url):
+            raise ValueError("this URL has lost a slash, as pathlib.Path does; pass it as a string")
+        if prefix := _LOCAL_PREFIX.match(url):
+            url = url[prefix.end() :]
+        elif _REMOTE.match(url):
+            return None
+        # Not `abspath`, which would cancel a `..` against a symbolic link.
+        path = os.path.join(os.getcwd(), os.path.expanduser(url))
+        parts = path.replace(os.sep, "/").split("/")
+        return LocalStore(), "/".join(
+            [parts[0], *(p for p in parts[1:] if p not in ("", "."))]
+        ) or "/"
+
+
+class LocalStore(Store):
+    request_size = BLOCK_BYTES
+    max_gap = 16 << 10
+
+    def __init__(self) -> None:
+        self.concurrency = usable_cores()
+
+    def url(self, path: str) -> str:
+        return path
+
+    def read(self, path: str, start: int, stop: int | None) -> Bytes:
+        with _open_to_read(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            length = max(min(size, size if stop is None else stop) - start, 0)
+            return _fill(file, start, memoryview(bytearray(length)))
+
+    def read_into(self, path: str, start: int, scratch: memoryview) -> Bytes:
+        with _open_to_read(path) as file:
+            return _fill(file, start, scratch)
+
+    def size(self, path: str) -> int:
+        with _open_to_read(path) as file:
+            return os.fstat(file.fileno()).st_size
+
+    def list_folder(self, path: str) -> list[str]:
+        try:
+            return os.listdir(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def write(self, path: str, data: Bytes) -> None:
+        self.write_parts(path, [data])
+
+    def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
+        try:
+            file = FileIO(path, "w")
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            file = FileIO(path, "w")
+        with file:
+            for part in parts:
+                rest = memoryview(part)
+                while rest:
+                    rest = rest[file.write(rest) :]
+
+    def read_for_swap(self, path: str) -> tuple[Bytes, object]:
+        data = bytes(self.read(path, 0, None))
+        return data, data
+
+    def swap(self, path: str, data: bytes, token: object, *, durable: bool) -> bool:
+        from filelock import FileLock  # noqa: PLC0415 - slow to import, and readers need none
+
+        folder, name = os.path.split(path)
+        new_folders = _make_folders(folder)
+        draft = f"{folder}/.{name}.{secrets.token_hex(8)}.tmp"
+        try:
+            self.write(draft, data)
+            if durable:
+                self.sync(draft)
+            with FileLock(f"{folder}/.{name}.lock", mode=0o666):
+                if self._current(path) != token:
+                    return False
+                os.replace(draft, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.remove(draft)
+        if durable:
+            for changed in {folder, *map(os.path.dirname, new_folders)}:
+                self.sync(changed)
+        return True
+
+    def _current(self, path: str) -> object:
+        try:
+            return self.read_for_swap(path)[1]
+        except FileNotFoundError:
+            return None
+
+    def sync(self, path: str) -> None:
+        if os.name == "nt" and os.path.isdir(path):
+            return  # Windows cannot open a folder
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def delete_folder(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(path)
+
+
+def _open_to_read(path: str) -> FileIO:
+    try:
+        return FileIO(path)
+    except (IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        if isinstance(error, PermissionError) and not os.path.isdir(path):
+            raise
+        raise FileNotFoundError(path) from error
+
+
+def _fill(file: FileIO, start: int, buffer: memoryview) -> memoryview:
+    file.seek(start)
+    done = 0
+    while done < len(buffer) and (count := file.readinto(buffer[done:])):
+        done += count
+    return buffer[:done]
+
+
+def _make_folders(folder: str) -> list[str]:
+    """Make a folder, and give those that this had to create."""
+    missing, ancestor = [], folder
+    while not os.path.exists(ancestor):
+        missing.append(ancestor)
+        ancestor = os.path.dirname(ancestor)
+    os.makedirs(folder, exist_ok=True)
+    return missing

@@ -1,0 +1,102 @@
+"""S3 through s3fs, with conditional writes, and around its surprises."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tensorstore_py._errors import BucketNotFoundError
+from tensorstore_py._transports.generic import FsspecStore
+from tensorstore_py.plugin._transport import Bytes
+
+_CONCURRENCY = 64
+_DELETE_BATCH = 1000
+_SWAP_LOST = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
+
+
+class S3Store(FsspecStore):
+    concurrency = _CONCURRENCY
+
+    @staticmethod
+    def tuned(options: Mapping[str, Any]) -> dict[str, Any]:
+        """Add our defaults to the caller's options."""
+        config = {"max_pool_connections": 2 * _CONCURRENCY, **(options.get("config_kwargs") or {})}
+        # Signing a payload costs a SHA-256 of it; botocore sends a cheap CRC either way.
+        config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
+        return {**options, "config_kwargs": config}
+
+    def read(self, path: str, start: int, stop: int | None) -> Bytes:
+        if "/" not in path.strip("/"):
+            raise FileNotFoundError(path)  # a bucket is no object
+        with _clear_errors(path):
+            try:
+                return super().read(path, start, stop)
+            except OSError as error:
+                if _error_code(error) == "InvalidRange":  # the object ends before the range
+                    return b""
+                raise
+
+    def write(self, path: str, data: Bytes) -> None:
+        self._put(path, bytes(data) if isinstance(data, memoryview) else data)
+
+    def read_for_swap(self, path: str) -> tuple[Bytes, object]:
+        # The tag comes first: if the object changes in between, the swap fails, as it should.
+        with _clear_errors(path):
+            bucket, key, _ = self.filesystem.split_path(path)
+            etag = self.filesystem.call_s3(
+                "head_object", self.filesystem.req_kw, Bucket=bucket, Key=key
+            )["ETag"]
+        return self.read(path, 0, None), etag
+
+    def swap(self, path: str, data: bytes, token: object, *, durable: bool) -> bool:
+        condition = {"mode": "create"} if token is None else {"IfMatch": token}
+        try:
+            # s3fs drops the condition from a multipart upload, so this must stay one request.
+            self._put(path, data, chunksize=max(len(data), 5 << 20), **condition)
+        except OSError as error:
+            if _error_code(error) in _SWAP_LOST:
+                return False
+            raise
+        return True
+
+    def delete_folder(self, path: str) -> None:
+        # Not `rm`, which expands patterns and hides the keys that it failed to delete.
+        bucket, _, _ = self.filesystem.split_path(path)
+        keys = [{"Key": name.partition("/")[2]} for name in self.filesystem.find(path)]
+        for start in range(0, len(keys), _DELETE_BATCH):
+            batch = {"Objects": keys[start : start + _DELETE_BATCH], "Quiet": True}
+            reply = self.filesystem.call_s3(
+                "delete_objects", self.filesystem.req_kw, Bucket=bucket, Delete=batch
+            )
+            if failures := reply.get("Errors"):
+                raise OSError(f"{len(failures)} objects remain: {failures[0].get('Message')}")
+        self.filesystem.invalidate_cache(path)
+
+    def _put(self, path: str, data: bytes | bytearray, **options: Any) -> None:
+        with _clear_errors(path):
+            self.filesystem.pipe_file(path, data, **options)
+
+
+def _error_code(error: BaseException | None) -> str | None:
+    while error is not None:
+        if isinstance(response := getattr(error, "response", None), dict):
+            return str(response.get("Error", {}).get("Code"))
+        error = error.__cause__
+    return None
+
+
+@contextmanager
+def _clear_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _error_code(error) == "NoSuchBucket":
+            bucket = path.partition("/")[0]
+            raise BucketNotFoundError(
+                f"the bucket {bucket!r} of s3://{path} does not exist; create it, or check the"
+                " name and the endpoint"
+            ) from error
+        if type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError"):
+            raise PermissionError(
+                f"{error} (for a public bucket, set the option anon=True)"
+            ) from error
+        raise

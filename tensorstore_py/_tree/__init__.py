@@ -1,0 +1,1 @@
+"""Turns objects into named tensors and plain values, and back."""

@@ -1,0 +1,67 @@
+"""Walks a stored tree so that nested keys and dotted names mean the same."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from tensorstore_py._tree.nodes import Path, children, is_flat_sequence, key_text
+
+
+class Cursor:
+    """A place in a stored tree."""
+
+    def __init__(self, value: Any, path: Path = ()) -> None:
+        self.value = value
+        self.path = path
+
+    @cached_property
+    def entries(self) -> "dict[Any, Cursor]":
+        items = children(self.value) or ()
+        return {key: Cursor(child, (*self.path, key)) for key, child in items}
+
+    @cached_property
+    def nested(self) -> "dict[str, Cursor]":
+        """The entries by the first word of their names: `a.x` and `a.y` become one, `a`."""
+        return {
+            **self._groups,
+            **{text: entry for text, entry in self._by_text.items() if "." not in text},
+        }
+
+    @cached_property
+    def _by_text(self) -> "dict[str, Cursor]":
+        return {key_text(key): entry for key, entry in self.entries.items()}
+
+    @cached_property
+    def _groups(self) -> "dict[str, Cursor]":
+        members: dict[str, dict[str, Cursor]] = {}
+        for text, entry in self._by_text.items():
+            head, dot, rest = text.partition(".")
+            if dot:
+                members.setdefault(head, {})[rest] = entry
+        return {head: _Group(entries, (*self.path, head)) for head, entries in members.items()}
+
+    def child(self, key: Any) -> "Cursor | None":
+        if key in self.entries:
+            return self.entries[key]
+        text = key_text(key)
+        if found := self._by_text.get(text) or self._groups.get(text):
+            return found
+        head, dot, rest = text.partition(".")
+        branches = (self._by_text.get(head), self._groups.get(head)) if dot else ()
+        return next(filter(None, (branch and branch.child(rest) for branch in branches)), None)
+
+    def leaves(self) -> "Iterator[Cursor]":
+        """Give the tensors, plain values and empty containers from here down."""
+        if is_flat_sequence(self.value) or not self.entries:
+            yield self
+        else:
+            for entry in self.entries.values():
+                yield from entry.leaves()
+
+
+class _Group(Cursor):
+    """Entries whose names share a first word, seen as a dict of the rest of their names."""
+
+    def __init__(self, entries: dict[str, Cursor], path: Path) -> None:
+        super().__init__({key: entry.value for key, entry in entries.items()}, path)
+        self.entries = entries

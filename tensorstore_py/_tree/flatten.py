@@ -1,0 +1,213 @@
+"""Splits an object into a stored tree and the tensors that it refers to."""
+
+import typing
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from tensorstore_py import _dtypes
+from tensorstore_py._errors import UnsupportedError, blaming
+from tensorstore_py._tree import hints
+from tensorstore_py._tree.encoding import ENCODABLE_TYPES
+from tensorstore_py._tree.markers import CodecChoice, Compress
+from tensorstore_py._tree.nodes import (
+    MAX_DEPTH,
+    PRIMITIVES,
+    EnumMember,
+    Path,
+    Record,
+    dotted,
+    is_flat_sequence,
+    shown,
+    with_children,
+)
+from tensorstore_py._tree.objects import Frameworks, items_of, set_fields
+from tensorstore_py.plugin import Backend, TensorInfo, TensorRef
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """A tensor to store."""
+
+    names: list[str]
+    """More than one if it is tied."""
+    tensor: Any
+    backend: Backend
+    info: TensorInfo
+    compression: CodecChoice
+
+
+class Flattener:
+    """Collects `leaves`, by the keys that `key_for` makes of their names."""
+
+    def __init__(self, frameworks: Frameworks, key_for: Callable[[str], str]) -> None:
+        self._frameworks = frameworks
+        self._key_for = key_for
+        self._seen: dict[Hashable, str] = {}
+        self.leaves: dict[str, Leaf] = {}
+
+    def flatten(self, value: Any, path: Path, hint: Any, compression: CodecChoice) -> Any:
+        if type(value) in PRIMITIVES:
+            return value
+        _check_depth(path)
+        if hint is not Any:
+            with blaming(f"cannot save {shown(path)}"):
+                hint, compression = self._narrow(hint, value, compression)
+        if backend := self._frameworks.owner(type(value)):
+            return self._tensor(value, path, backend, compression)
+        if claimed := self._frameworks.stateful(value):
+            return self.flatten(claimed[0].get(), path, Any, compression)
+        if container := self._frameworks.container(value):
+            if not hints.is_record(type(value)):
+                return self.flatten(dict(container.children), path, Any, compression)
+            return self._record(value, path, hint, compression, only=set(container.children))
+        if isinstance(value, Enum):
+            return plain(value, path)
+        if hints.is_record(type(value)):
+            return self._record(value, path, hint, compression)
+        if is_flat_sequence(value):
+            return with_children(value, enumerate(value))
+        if (items := items_of(value)) is None:
+            return plain(value, path)
+        item_hint = _item_hints(hint)
+        stored = [
+            (_key(key, path), self.flatten(item, (*path, key), item_hint(key), compression))
+            for key, item in items
+        ]
+        return _with_plain_attributes(with_children(value, stored), path)
+
+    def _record(
+        self,
+        value: Any,
+        path: Path,
+        hint: Any,
+        compression: CodecChoice,
+        only: set[str] | None = None,
+    ) -> Record:
+        cls = type(value)
+        items = tuple(
+            (
+                field.key,
+                self.flatten(
+                    getattr(value, field.name), (*path, field.key), field.hint, compression
+                ),
+            )
+            for field in set_fields(value, hint if hints.class_of(hint) is cls else cls)
+            if only is None or field.name in only
+        )
+        return Record(cls.__name__, items, isinstance(value, tuple))
+
+    def _narrow(
+        self, hint: Any, value: object, compression: CodecChoice
+    ) -> tuple[Any, CodecChoice]:
+        """Follow an annotation to the part that describes `value`, obeying each `Compress`."""
+        hint, extras = hints.unwrap(hint)
+        for extra in extras:
+            if isinstance(extra, Compress):
+                compression = compression.refined(extra)
+        if arms := [arm for arm in hints.arms(hint) if arm is not type(None)]:
+            fitting = next((arm for arm in arms if _is_instance(value, arm)), arms[0])
+            return self._narrow(fitting, value, compression)
+        return hint, compression
+
+    def _tensor(
+        self, tensor: Any, path: Path, backend: Backend, compression: CodecChoice
+    ) -> TensorRef:
+        with blaming(f"cannot save {shown(path)}"):
+            info = backend.describe(tensor)
+            if not backend.has_values(tensor):
+                raise UnsupportedError("it is a meta or abstract tensor, which has no values")
+            dtype = _dtypes.storable(info.dtype)
+            identity = backend.name, backend.identity(tensor)
+        name = dotted(path)
+        if identity in self._seen:
+            self.leaves[self._seen[identity]].names.append(name)
+        else:
+            info = TensorInfo(tuple(info.shape), dtype, info.backend or backend.name, info.variant)
+            self._seen[identity] = key = self._key_for(name)
+            # The leaf keeps the tensor alive, so no other can take its address or its id.
+            self.leaves[key] = Leaf([name], tensor, backend, info, compression)
+        return TensorRef(self._seen[identity])
+
+
+def plain(value: Any, path: Path) -> Any:
+    """Give the stored form of a value in which no tensor can be: a leaf, a key, metadata."""
+    _check_depth(path)
+    if isinstance(value, Enum):
+        try:
+            return EnumMember(type(value).__name__, value.name, _key(value.value, path))
+        except UnsupportedError:
+            return EnumMember(type(value).__name__, value.name, value.name)
+    if isinstance(value, np.generic):
+        if isinstance(value, str | bytes):
+            return value.item()
+        with blaming(f"cannot save {shown(path)}"):
+            _dtypes.storable(value.dtype)
+        return value
+    if isinstance(value, set | frozenset):
+        kind = set if isinstance(value, set) else frozenset
+        return kind(_key(member, path) for member in value)
+    if (items := items_of(value)) is not None:
+        stored = [(_key(key, path), plain(item, (*path, key))) for key, item in items]
+        if hints.is_record(type(value)):
+            return Record(type(value).__name__, tuple(stored), isinstance(value, tuple))
+        return _with_plain_attributes(with_children(value, stored), path)
+    if type(value) not in ENCODABLE_TYPES:
+        cls = type(value)
+        raise UnsupportedError(
+            f"cannot save {shown(path)}: {cls.__module__}.{cls.__qualname__} is not a type that"
+            " can be stored there, and nothing is pickled. Convert it to plain values or a"
+            " dataclass, or give it a state_dict()"
+        )
+    return value
+
+
+def _key(key: Any, path: Path) -> Any:
+    if type(key) in PRIMITIVES:
+        return key
+    stored = plain(key, (*path, "<key>"))
+    if not _loads_hashable(stored):
+        raise UnsupportedError(
+            f"cannot save {shown(path)}: a key or set member of type {type(key).__name__}"
+            " cannot be stored; use strings, numbers, enums or tuples of those"
+        )
+    return stored
+
+
+def _loads_hashable(node: object) -> bool:
+    if isinstance(node, Record):
+        return node.is_tuple and all(_loads_hashable(item) for _, item in node.items)
+    return (
+        all(map(_loads_hashable, node)) if isinstance(node, tuple) else isinstance(node, Hashable)
+    )
+
+
+def _with_plain_attributes(node: Any, path: Path) -> Any:
+    if hasattr(node, "_metadata"):
+        node._metadata = plain(node._metadata, (*path, "_metadata"))
+    return node
+
+
+def _item_hints(hint: Any) -> Callable[[Any], Any]:
+    if typing.is_typeddict(hints.class_of(hint)):
+        by_name = {field.name: field.hint for field in hints.fields(hint)}
+        return lambda key: by_name.get(key, Any)
+    return (lambda _: Any) if hint is Any else lambda key: hints.item_hint(hint, key)
+
+
+def _is_instance(value: object, hint: Any) -> bool:
+    try:
+        return isinstance(value, hints.class_of(hints.unwrap(hint)[0]))
+    except TypeError:  # not every annotation is a class
+        return False
+
+
+def _check_depth(path: Path) -> None:
+    if len(path) > MAX_DEPTH:
+        raise UnsupportedError(
+            f"cannot save {shown(path[:8])}: the tree contains itself, or is nested more than"
+            f" {MAX_DEPTH} deep"
+        )

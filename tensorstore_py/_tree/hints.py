@@ -1,0 +1,182 @@
+"""Reads type annotations."""
+
+import dataclasses
+import sys
+import types
+import typing
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+from tensorstore_py._errors import UnsupportedError
+from tensorstore_py._tree.markers import Rename
+
+_WRAPPERS = (typing.Final, typing.Required, typing.NotRequired)
+
+
+class Unresolved(type):
+    """Stands for a name in a postponed annotation that its module does not define."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, _: object) -> Any:
+        return cls
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Field:
+    name: str
+    key: str
+    """The name that it is stored under."""
+    hint: Any
+    required: bool
+
+
+def is_named_tuple(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def is_record(cls: object) -> bool:
+    return is_named_tuple(cls) or (isinstance(cls, type) and dataclasses.is_dataclass(cls))
+
+
+def class_of(hint: Any) -> Any:
+    return get_origin(hint) or hint
+
+
+def unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    """See through aliases and qualifiers. Give the type, and what `Annotated` added to it."""
+    extras: tuple[Any, ...] = ()
+    while True:
+        origin = get_origin(hint)
+        if origin is Annotated:
+            hint, extras = hint.__origin__, (*hint.__metadata__, *extras)
+        elif origin in _WRAPPERS:
+            (hint,) = get_args(hint)
+        elif isinstance(hint, TypeVar):
+            hint = hint.__bound__ or Any
+        elif isinstance(hint, typing.NewType):
+            hint = hint.__supertype__
+        elif type(alias := class_of(hint)).__name__ == "TypeAliasType":
+            bound = dict(zip(alias.__type_params__, get_args(hint), strict=False))
+            hint = _substitute(alias.__value__, bound)
+        elif hint is object or hint is typing.Final or isinstance(hint, str | typing.ForwardRef):
+            return Any, extras
+        else:
+            return types.NoneType if hint is None else hint, extras
+
+
+def arms(hint: Any) -> tuple[Any, ...]:
+    """Give the members of a union, and nothing for any other type."""
+    return get_args(hint) if get_origin(hint) in (typing.Union, types.UnionType) else ()
+
+
+def item_hint(hint: Any, position: object) -> Any:
+    """Give the annotation of a container's values, or of one position in a tuple."""
+    cls, arguments = class_of(hint), get_args(hint)
+    if not arguments or not isinstance(cls, type) or is_record(cls):
+        return Any
+    if issubclass(cls, Mapping):
+        return arguments[1] if arguments[1:] else Any
+    if cls is tuple and arguments[-1] is not Ellipsis:
+        return dict(enumerate(arguments)).get(position, Any)  # type: ignore[call-overload]
+    return arguments[0]
+
+
+def fields(hint: Any, known: tuple[type, ...] = ()) -> tuple[Field, ...]:
+    """Give the fields of a dataclass, named tuple or typed dict, type arguments filled in."""
+    cls = class_of(hint)
+    bindings = _bindings(cls, get_args(hint))
+    return tuple(
+        dataclasses.replace(field, hint=_substitute(field.hint, bindings[_owner(cls, field.name)]))
+        if getattr(field.hint, "__parameters__", None) or isinstance(field.hint, TypeVar)
+        else field
+        for field in _declared_fields(cls, known)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _declared_fields(cls: Any, known: tuple[type, ...]) -> tuple[Field, ...]:
+    annotations = _annotations(cls, known)
+    if dataclasses.is_dataclass(cls):
+        required = {
+            field.name: field.init and field.default is field.default_factory  # both MISSING
+            for field in dataclasses.fields(cls)
+        }
+    elif is_named_tuple(cls):
+        required = {name: name not in cls._field_defaults for name in cls._fields}
+    else:
+        required = {name: name in cls.__required_keys__ for name in annotations}
+    found = tuple(
+        Field(name, _stored_key(hint := annotations.get(name, Any)) or name, hint, needed)
+        for name, needed in required.items()
+    )
+    if len({field.key for field in found}) < len(found):
+        raise UnsupportedError(f"two fields of {cls.__name__} are stored under one name")
+    return found
+
+
+def _stored_key(hint: Any) -> str | None:
+    hint, extras = unwrap(hint)
+    keys = [extra.name for extra in reversed(extras) if isinstance(extra, Rename)]
+    return next(filter(None, [*keys, *map(_stored_key, arms(hint))]), None)
+
+
+def _annotations(cls: type, known: tuple[type, ...]) -> dict[str, Any]:
+    scope: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        inner = [value for value in vars(base).values() if isinstance(value, type)]
+        parameters = vars(base).get("__parameters__", ())
+        scope |= {item.__name__: item for item in (*inner, *parameters) if _is_named(item)}
+    scope |= {item.__name__: item for item in (*known, cls)}
+    while True:
+        try:
+            return typing.get_type_hints(cls, localns=scope, include_extras=True)
+        except NameError as error:
+            if not error.name or error.name in scope:
+                raise
+            scope[error.name] = _stand_in(error.name)
+        except (TypeError, SyntaxError, AttributeError) as error:
+            message = f"cannot evaluate the annotations of {cls.__name__}: {error}"
+            raise UnsupportedError(message) from error
+
+
+def _is_named(item: object) -> bool:
+    return isinstance(item, type | TypeVar)
+
+
+def _stand_in(name: str) -> Any:
+    # Imports under `if TYPE_CHECKING:` are the usual reason for a name to be missing.
+    module = {"np": "numpy", "npt": "numpy.typing", "tsp": "tensorstore_py"}.get(name, name)
+    return sys.modules.get(module) or Unresolved(name, (), {})
+
+
+def _owner(cls: type, name: str) -> type:
+    return next((base for base in cls.__mro__ if name in _own_annotations(base)), cls)
+
+
+def _own_annotations(cls: type) -> Mapping[str, Any]:
+    return getattr(cls, "__annotations__", {})
+
+
+def _bindings(cls: type, arguments: tuple[Any, ...]) -> dict[type, dict[Any, Any]]:
+    """Give, for a class and each of its bases, what their type variables stand for."""
+    own = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
+    found: dict[type, dict[Any, Any]] = {base: {} for base in cls.__mro__}
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        if isinstance(parent := class_of(base), type):
+            inherited = tuple(_substitute(argument, own) for argument in get_args(base))
+            found |= {key: value for key, value in _bindings(parent, inherited).items() if value}
+    return found | {cls: own}
+
+
+def _substitute(hint: Any, bindings: Mapping[Any, Any]) -> Any:
+    if isinstance(hint, TypeVar):
+        return bindings.get(hint, hint)
+    parameters = getattr(hint, "__parameters__", ()) if get_origin(hint) else ()
+    if not any(parameter in bindings for parameter in parameters):
+        return hint
+    return hint[tuple(bindings.get(parameter, parameter) for parameter in parameters)]

@@ -1,0 +1,56 @@
+"""What a load has decided before it reads anything."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.nodes import Path, shown
+from tensorstore_py.plugin import Backend
+
+Build: TypeAlias = Callable[[], Any]
+"""Makes a value, once the tensors in it have been read."""
+
+
+@dataclass(slots=True, eq=False)
+class Order:
+    """A tensor that is needed."""
+
+    key: str
+    path: Path
+    backend: Backend | None = None
+    """Set where an annotation or a template decides the framework."""
+    cls: type | None = None
+    template: Any = None
+    result: Any = None
+
+
+@dataclass(slots=True)
+class Ledger:
+    orders: list[Order] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    absent: list[tuple[Path, Any]] = field(default_factory=list)
+    """What a template has and the checkpoint lacks."""
+    used: set[Path] = field(default_factory=set)
+
+    def order(self, order: Order) -> Build:
+        self.orders.append(order)
+        return lambda: order.result
+
+    def refuse(self, path: Path, why: str) -> Build:
+        self.problems.append(f"{shown(path)}: {why}")
+        return constant(None)
+
+    def unexpected(self, top: Cursor) -> list[Path]:
+        """Give what is stored from `top` down and has found no use."""
+        return [leaf.path for leaf in top.leaves() if leaf.path not in self.used]
+
+    def absorb(self, other: "Ledger") -> None:
+        self.orders += other.orders
+        self.problems += other.problems
+        self.absent += other.absent
+        self.used |= other.used
+
+
+def constant(value: Any) -> Build:
+    return lambda: value

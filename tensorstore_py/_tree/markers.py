@@ -1,0 +1,53 @@
+"""What a field can say of itself inside `Annotated[...]`."""
+
+from dataclasses import dataclass
+
+from tensorstore_py._errors import ArgumentError
+from tensorstore_py.plugin import Codec
+from tensorstore_py.plugin._registry import registry
+
+
+@dataclass(frozen=True, slots=True)
+class Compress:
+    """A compression and its level. Each passes down to nested fields that leave it out."""
+
+    algo: str | None = None
+    level: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rename:
+    """The name, dots allowed, under which a field is stored."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CodecChoice:
+    """The compression in force at one place in a tree."""
+
+    codec: Codec
+    level: int | None = None
+
+    @classmethod
+    def none(cls) -> "CodecChoice":
+        return cls(registry().codec("none"))
+
+    def refined(self, wish: Compress) -> "CodecChoice":
+        codec = self.codec if wish.algo is None else registry().codec(wish.algo)
+        if wish.level is None:
+            return CodecChoice(codec, self.level)
+        # A level without an algorithm waits for one further down, or for none at all.
+        waits = wish.algo is None and not codec.levels
+        if type(wish.level) is not int or not (waits or wish.level in codec.levels):
+            levels = (
+                f"levels {codec.levels[0]} to {codec.levels[-1]}" if codec.levels else "no level"
+            )
+            raise ArgumentError(f"compression {codec.name!r} takes {levels}, not {wish.level!r}")
+        return CodecChoice(codec, wish.level)
+
+    @property
+    def effective_level(self) -> int | None:
+        """A level passed down from another algorithm holds only where this one has it too."""
+        fits = self.level is not None and self.level in self.codec.levels
+        return self.level if fits else self.codec.default_level

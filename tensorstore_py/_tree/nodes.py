@@ -1,0 +1,101 @@
+"""A stored tree: built-in containers and plain values, with stand-ins for everything else."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
+
+from tensorstore_py.plugin import TensorRef
+
+Path: TypeAlias = tuple[Any, ...]
+Items: TypeAlias = Iterable[tuple[Any, Any]]
+
+MAX_DEPTH = 64
+PRIMITIVES = frozenset({type(None), bool, int, float, str})
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A dataclass or a named tuple. The class's name is only ever compared, never imported."""
+
+    class_name: str
+    items: tuple[tuple[str, Any], ...]
+    is_tuple: bool
+
+
+@dataclass(frozen=True, slots=True)
+class EnumMember:
+    class_name: str
+    name: str | None
+    value: Any
+
+
+def key_text(key: object) -> str:
+    return str(key.name if isinstance(key, EnumMember | Enum) else key)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(key_text, path))
+
+
+def shown(path: Path) -> str:
+    """Give a path as messages show it."""
+    return repr(dotted(path)) if path else "the top of the tree"
+
+
+def children(node: object) -> Items | None:
+    """Give the keys and values in a node that may hold tensors, and None for a leaf."""
+    if isinstance(node, dict):
+        return node.items()
+    if isinstance(node, list | tuple | deque):
+        return enumerate(node)
+    return node.items if isinstance(node, Record) else None
+
+
+def is_flat_sequence(node: object) -> bool:
+    """Whether a node is a run of numbers or strings, which is handled whole for speed."""
+    return isinstance(node, list | tuple | deque) and PRIMITIVES.issuperset(map(type, node))
+
+
+def with_children(node: Any, items: Items) -> Any:
+    """Make a built-in container of the same kind as `node`."""
+    if isinstance(node, Record):
+        return Record(node.class_name, tuple(items), node.is_tuple)
+    if isinstance(node, OrderedDict):
+        ordered: Any = OrderedDict(items)
+        if hasattr(node, "_metadata"):  # where torch keeps each module's version
+            ordered._metadata = node._metadata
+        return ordered
+    if isinstance(node, Counter):
+        return Counter(dict(items))
+    values = (value for _, value in items)
+    if isinstance(node, deque):
+        return deque(values, node.maxlen)
+    if isinstance(node, list | tuple):
+        return list(values) if isinstance(node, list) else tuple(values)
+    return dict(items)
+
+
+def tensor_paths(node: object, path: Path = ()) -> Iterator[tuple[Path, TensorRef]]:
+    if isinstance(node, TensorRef):
+        yield path, node
+    elif not is_flat_sequence(node):
+        for key, child in children(node) or ():
+            yield from tensor_paths(child, (*path, key))
+
+
+def map_tensors(node: Any, function: Callable[[TensorRef], Any]) -> Any:
+    if isinstance(node, TensorRef):
+        return function(node)
+    if (items := children(node)) is None:
+        return node
+    return with_children(node, [(key, map_tensors(child, function)) for key, child in items])
+
+
+def describe(node: object) -> str:
+    if isinstance(node, Record | EnumMember):
+        return node.class_name
+    if isinstance(node, TensorRef):
+        return "a tensor"
+    return "None" if node is None else type(node).__name__

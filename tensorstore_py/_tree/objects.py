@@ -1,0 +1,63 @@
+"""Sorts the caller's objects into tensors, things with state, containers and plain values."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tensorstore_py._tree import hints
+from tensorstore_py._tree.nodes import Items
+from tensorstore_py.plugin import Backend, Container, Stateful
+
+
+class Frameworks:
+    """Asks the backends about values."""
+
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self._backends = backends
+        self._owners: dict[type, Backend | None] = {}
+
+    def owner(self, cls: object) -> Backend | None:
+        """Give the backend whose tensors are of this type."""
+        if not isinstance(cls, type):
+            return None
+        if cls not in self._owners:
+            self._owners[cls] = next((each for each in self._backends if each.owns(cls)), None)
+        return self._owners[cls]
+
+    def stateful(self, value: Any) -> tuple[Stateful, Backend | None] | None:
+        if type(value) in (dict, list, tuple) or isinstance(value, type):
+            return None
+        for backend in self._backends:
+            if stateful := backend.stateful(value):
+                return stateful, backend
+        if callable(getattr(type(value), "state_dict", None)):
+            return Stateful(value.state_dict, partial(_load_state_dict, value)), None
+        return None
+
+    def container(self, value: object) -> Container | None:
+        if type(value) in (dict, list, tuple):
+            return None
+        return next(filter(None, (each.container(value) for each in self._backends)), None)
+
+
+def _load_state_dict(target: Any, state: Any) -> None:
+    target.load_state_dict(state)  # looked up late: an object without it can still be saved
+
+
+def items_of(value: Any) -> Items | None:
+    """Give the keys and values in one of Python's own containers, and None for a leaf."""
+    if hints.is_record(type(value)):
+        return [(field.key, getattr(value, field.name)) for field in set_fields(value)]
+    if isinstance(value, Mapping):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple | deque) else None
+
+
+def set_fields(record: Any, hint: Any = None) -> list[hints.Field]:
+    """Give a record's fields, less those with `init=False` that were never assigned."""
+    declared = hints.fields(hint or type(record))
+    if not dataclasses.is_dataclass(record):
+        return list(declared)
+    return [field for field in declared if hasattr(record, field.name)]

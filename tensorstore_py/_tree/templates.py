@@ -1,0 +1,221 @@
+"""Matches a stored tree to a live one: a template to imitate, or a target to fill."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
+from enum import Enum
+from typing import Any
+
+from tensorstore_py._errors import TensorStoreError, blaming
+from tensorstore_py._tree import hints
+from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.ledger import Build, Ledger, Order, constant
+from tensorstore_py._tree.nodes import (
+    MAX_DEPTH,
+    PRIMITIVES,
+    Path,
+    children,
+    describe,
+    map_tensors,
+    with_children,
+)
+from tensorstore_py._tree.objects import items_of, set_fields
+from tensorstore_py._tree.rebuild import Rebuilder
+from tensorstore_py.plugin import Backend, Stateful, TensorRef
+
+
+class Matcher:
+    """Tensors are matched one to one. A branch without tensors takes whatever is stored."""
+
+    def __init__(self, rebuilder: Rebuilder, *, in_place: bool) -> None:
+        self._rebuilder = rebuilder
+        self._frameworks = rebuilder.frameworks
+        self._ledger = rebuilder.ledger
+        self._in_place = in_place
+
+    def match_top(self, target: Any, cursor: Cursor) -> Build:
+        if self._is_leaf(target):
+            return self._match(target, cursor, cursor.path)
+        build = self._branch(target, cursor, cursor.path)
+        if self._in_place and not self._changes_in_place(target):
+            why = f"a {type(target).__name__} cannot take new plain values; use a dict or a list"
+            return self._ledger.refuse(cursor.path, why)
+        return build
+
+    def _match(self, target: Any, cursor: Cursor | None, path: Path, hint: Any = Any) -> Build:
+        if len(path) > MAX_DEPTH:
+            return self._ledger.refuse(path[:8], "the target contains itself, or is too deep")
+        if backend := self._frameworks.owner(type(target)):
+            return self._tensor(target, cursor, path, backend)
+        if claimed := self._frameworks.stateful(target):
+            return self._stateful(target, cursor, path, *claimed)
+        if self._holds_tensors(target):
+            return self._branch(target, cursor, path)
+        return self._replacement(target, cursor, path, hint)
+
+    def _tensor(self, target: Any, cursor: Cursor | None, path: Path, backend: Backend) -> Build:
+        if cursor is None:
+            self._ledger.absent.append((path, target))
+            return constant(target)
+        if not isinstance(cursor.value, TensorRef):
+            return self._rebuilder.build(cursor, type(target))  # notes the mismatch
+        self._ledger.used.add(cursor.path)
+        stored = self._rebuilder.tensors[cursor.value.key].shape
+        try:
+            with blaming("it cannot be loaded into"):
+                wanted = tuple(backend.describe(target).shape)
+        except TensorStoreError as error:
+            return self._ledger.refuse(path, str(error))
+        if stored != wanted:
+            return self._ledger.refuse(
+                path, f"shape {stored} is stored, and the target has {wanted}"
+            )
+        return self._ledger.order(Order(cursor.value.key, path, backend, type(target), target))
+
+    def _stateful(
+        self,
+        target: Any,
+        cursor: Cursor | None,
+        path: Path,
+        stateful: Stateful,
+        backend: Backend | None,
+    ) -> Build:
+        if stateful.in_place:
+            state = self._branch(stateful.get(), cursor, path, stateful.opaque)
+        elif cursor is None:
+            self._ledger.absent.append((path, target))
+            return constant(target)
+        else:
+            state = self._handed_over(cursor, stateful, backend)
+        if not self._in_place:
+            return state
+        if backend is None and not hasattr(target, "load_state_dict"):
+            return self._ledger.refuse(path, f"{type(target).__name__} has no load_state_dict()")
+
+        def put() -> Any:
+            stateful.put(state())
+            return target
+
+        return put
+
+    def _handed_over(self, cursor: Cursor, stateful: Stateful, backend: Backend | None) -> Build:
+        outline = map_tensors(cursor.value, lambda ref: self._rebuilder.tensors[ref.key])
+        current = stateful.get()
+        for problem in stateful.check(outline) if stateful.check else _unrelated(current, outline):
+            self._ledger.refuse(cursor.path, problem)
+        apart = Ledger()
+        build = self._rebuilder.fork(apart, self._classes_in(current)).build(cursor)
+        for order in apart.orders:
+            order.backend = order.backend or backend
+        self._ledger.absorb(apart)
+        return build
+
+    def _replacement(
+        self, target: Any, cursor: Cursor | None, path: Path, hint: Any = Any
+    ) -> Build:
+        if cursor is None:
+            self._ledger.absent.append((path, target))
+            return constant(target)
+        if hint is Any and (isinstance(target, Enum) or hints.is_record(type(target))):
+            hint = type(target)
+        if self._frameworks.container(target):
+            return self._branch(target, cursor, path)
+        return self._rebuilder.fork(self._ledger, self._classes_in(target)).build(cursor, hint)
+
+    def _branch(
+        self,
+        target: Any,
+        cursor: Cursor | None,
+        path: Path,
+        opaque: Callable[[Any], bool] | None = None,
+    ) -> Build:
+        if cursor is not None:
+            if children(cursor.value) is None:
+                found = describe(cursor.value)
+                self._ledger.used.add(cursor.path)
+                return self._ledger.refuse(path, f"expected {type(target).__name__}, found {found}")
+            if not cursor.entries:
+                self._ledger.used.add(cursor.path)
+        container = self._frameworks.container(target)
+        is_record = container is None and hints.is_record(type(target))
+        annotations = {field.key: field.hint for field in set_fields(target)} if is_record else {}
+        builds = {}
+        for key, item in self._items(target) or ():
+            match = self._replacement if opaque and opaque(key) else self._match
+            builds[key] = match(
+                item, cursor and cursor.child(key), (*path, key), annotations.get(key, Any)
+            )
+
+        def build() -> Any:
+            values = {key: each() for key, each in builds.items()}
+            return container.rebuild(values) if container else self._updated(target, values)
+
+        return build
+
+    def _updated(self, target: Any, values: dict[Any, Any]) -> Any:
+        if hints.is_named_tuple(type(target)):
+            return target._make(values.values())
+        if dataclasses.is_dataclass(target):
+            updated = target if self._in_place else copy.copy(target)
+            for field in set_fields(target):
+                object.__setattr__(updated, field.name, values[field.key])
+            return updated
+        if not isinstance(target, MutableMapping | MutableSequence):
+            return with_children(target, values.items())
+        if not self._in_place:
+            if not isinstance(target, dict | list):  # a copy of a wrapper would share its content
+                return with_children(target, values.items())
+            target = copy.copy(target)
+        for key, value in values.items():
+            if target[key] is not value:
+                target[key] = value
+        return target
+
+    def _changes_in_place(self, value: Any) -> bool:
+        """Whether filling `value` leaves nothing for a parent to assign."""
+        if self._is_leaf(value):
+            return self._holds_tensors(value)
+        if self._frameworks.container(value) is None and (
+            isinstance(value, MutableMapping | MutableSequence) or dataclasses.is_dataclass(value)
+        ):
+            return True
+        items = [item for _, item in self._items(value) or ()]
+        return all(self._holds_tensors(item) and self._changes_in_place(item) for item in items)
+
+    def _is_leaf(self, value: Any) -> bool:
+        return self._is_live(value) or self._items(value) is None
+
+    def _is_live(self, value: Any) -> bool:
+        return bool(self._frameworks.owner(type(value)) or self._frameworks.stateful(value))
+
+    def _items(self, value: Any) -> Any:
+        container = self._frameworks.container(value)
+        return container.children.items() if container else items_of(value)
+
+    def _walk(self, value: Any, depth: int = 0) -> Iterator[Any]:
+        if type(value) in PRIMITIVES:
+            return
+        yield value
+        if depth <= MAX_DEPTH and not self._is_live(value):
+            for key, item in self._items(value) or ():
+                yield from self._walk(key, depth + 1)
+                yield from self._walk(item, depth + 1)
+            if isinstance(value, set | frozenset):
+                yield from value
+
+    def _holds_tensors(self, value: Any) -> bool:
+        return any(map(self._is_live, self._walk(value)))
+
+    def _classes_in(self, value: Any) -> tuple[type, ...]:
+        classes = dict.fromkeys(map(type, self._walk(value)))
+        return tuple(cls for cls in classes if issubclass(cls, Enum) or hints.is_record(cls))
+
+
+def _unrelated(current: Any, stored: Any) -> list[str]:
+    """Catch one object's state being handed to another, which few would notice themselves."""
+    if not isinstance(current, Mapping) or not current:
+        return []
+    keys = {key for key, _ in children(stored) or ()}
+    if keys & set(current):
+        return []
+    return [f"the stored state has none of the target's keys, such as {list(current)[:3]}"]

@@ -1,0 +1,31 @@
+"""What a plugin is made of. See docs/plugins.md."""
+
+from tensorstore_py.plugin._backend import Backend, Container, Stateful, TensorInfo
+from tensorstore_py.plugin._codec import Codec
+from tensorstore_py.plugin._hooks import API_VERSION, hookimpl
+from tensorstore_py.plugin._location import Location
+from tensorstore_py.plugin._probe import Probe
+from tensorstore_py.plugin._registry import register, unregister
+from tensorstore_py.plugin._source import Format, ReadRequest, Source, Task, TensorRef
+from tensorstore_py.plugin._transport import Store, Transport
+
+__all__ = [
+    "API_VERSION",
+    "Backend",
+    "Codec",
+    "Container",
+    "Format",
+    "Location",
+    "Probe",
+    "ReadRequest",
+    "Source",
+    "Stateful",
+    "Store",
+    "Task",
+    "TensorInfo",
+    "TensorRef",
+    "Transport",
+    "hookimpl",
+    "register",
+    "unregister",
+]

@@ -1,0 +1,139 @@
+"""A backend moves one framework's tensors to and from host memory."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from tensorstore_py._dtypes import Array, DType, Shape
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What is known of a tensor without its values."""
+
+    shape: Shape
+    dtype: DType
+    backend: str | None = None
+    """The backend that the tensor came from."""
+    variant: str | None = None
+    """That backend's note to itself, stored and handed back to `Backend.restore`."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    """A framework's own kind of tree node. It is stored as a dict of its children."""
+
+    children: Mapping[Any, Any]
+    rebuild: Callable[[dict[Any, Any]], Any]
+    """Make a node like this one from new children, under the same keys."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stateful:
+    """An object that is saved as its state: a model, an optimizer, a random generator."""
+
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    in_place: bool = False
+    """Whether the tensors from `get` are the object's own, to be filled before `put`.
+
+    Otherwise `put` receives the stored state, whatever its structure.
+    """
+    check: Callable[[Any], list[str]] | None = None
+    """List what is wrong with a stored state, whose tensors are given as `TensorInfo`."""
+    opaque: Callable[[Any], bool] | None = None
+    """With `in_place`: whether the entry under this key is replaced rather than filled."""
+
+
+class Backend(ABC):
+    """A tensor framework. Only the abstract methods are required.
+
+    `owns`, `container` and `stateful` see every value of every tree, so they must not import
+    the framework: if it is not in `sys.modules`, nothing belongs to it.
+    """
+
+    api_version: int = 1
+    name: str
+    aliases: tuple[str, ...] = ()
+
+    @abstractmethod
+    def owns(self, cls: type) -> bool:
+        """Whether instances of `cls` are this framework's tensors."""
+
+    @abstractmethod
+    def describe(self, tensor: Any) -> TensorInfo:
+        """Give the shape and dtype, or raise `TypeError` for a kind of tensor that is not dense."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any, box: tuple[slice, ...]) -> Array:
+        """Give `tensor[box]` on the host: a view if possible, with any strides.
+
+        A save asks for a few MiB at a time, from several threads, and never writes to them.
+        """
+
+    @abstractmethod
+    def from_numpy(self, array: Array, device: Any) -> Any:
+        """Make a tensor of `array`, on the CPU if `device` is None.
+
+        The array is C-contiguous, writable, 64-byte aligned, and the backend's to keep.
+        """
+
+    def is_installed(self) -> bool:
+        """Whether the framework can be imported. By default it is a module called `name`."""
+        return find_spec(self.name) is not None
+
+    def has_values(self, tensor: Any) -> bool:
+        """False for a tensor that is only a shape and a dtype. It can still serve in `like=`."""
+        return True
+
+    def check(self, dtype: DType, device: Any) -> None:
+        """Raise `TypeError` or `ValueError`, before any read, if no such tensor can be made."""
+        if device is not None and str(device) != "cpu":
+            raise ValueError(f"the {self.name} backend has no device {device!r}")
+
+    def allocate(self, shape: Shape, dtype: DType, device: Any) -> Any | None:
+        """Make an empty tensor to load into, or None to be given an array by `from_numpy`."""
+        return None
+
+    def host_view(self, tensor: Any) -> Array | None:
+        """Give the tensor's own memory as a writable array, if it is on the host."""
+        return None
+
+    def is_mutable(self, tensor: Any) -> bool:
+        """Whether `load_into` can change the tensor, through `host_view` or `assign`."""
+        return False
+
+    def assign(self, tensor: Any, array: Array) -> None:
+        """Overwrite a mutable tensor that has no `host_view`."""
+        raise TypeError(f"{self.name} tensors cannot be changed in place")
+
+    def identity(self, tensor: Any) -> Hashable:
+        """Give a key that is equal for tensors which are the same view of the same memory."""
+        return id(tensor)
+
+    def device_of(self, tensor: Any) -> Any:
+        """Give the `device` that makes `from_numpy` place a tensor as this one is placed."""
+        return None
+
+    def as_type(self, tensor: Any, cls: type) -> Any:
+        """Wrap a new tensor as `cls`, an owned type such as a parameter or a variable."""
+        return tensor
+
+    def restore(self, tensor: Any, variant: str) -> Any:
+        """Turn a new tensor back into what `describe` noted in `TensorInfo.variant`."""
+        return tensor
+
+    def container(self, value: object) -> Container | None:
+        """Open up one of the framework's own tree nodes."""
+        return None
+
+    def stateful(self, value: object) -> Stateful | None:
+        """Say how to get and put the state of one of the framework's objects."""
+        return None

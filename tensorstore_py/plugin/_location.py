@@ -1,0 +1,212 @@
+"""A path in a store, with checked lengths and clear errors. All I/O goes through here."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+from tensorstore_py._errors import (
+    AccessError,
+    ArgumentError,
+    CorruptError,
+    MissingDependencyError,
+    NotFoundError,
+    StorageError,
+    TensorStoreError,
+    UnsupportedError,
+)
+from tensorstore_py.plugin._registry import registry
+from tensorstore_py.plugin._secrets import redact, scrub
+from tensorstore_py.plugin._transport import Bytes, Store
+
+_T = TypeVar("_T")
+
+MAX_DOCUMENT_BYTES = 1 << 30
+
+
+class _Connection:
+    """A store that is opened anew in each process, since clients survive no fork or pickle."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
+        self.url = url
+        self.storage_options = storage_options
+        self._pid: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Connection, (self.url, self.storage_options)
+
+    @property
+    def store(self) -> Store:
+        if self._pid != os.getpid():
+            self.open()
+        return self._store
+
+    def open(self) -> str:
+        for transport in registry().transports:
+            if opened := transport.connect(self.url, self.storage_options):
+                self._store, path = opened
+                self._pid = os.getpid()
+                return path
+        raise ArgumentError(f"no transport accepts {redact(self.url)}")
+
+    def explain(self, error: Exception, action: str) -> TensorStoreError:
+        """Turn whatever a store raised into one of our errors."""
+        said = str(error) or type(error).__name__
+        message = f"cannot {action}: {scrub(said, self.storage_options)}"
+        explained: TensorStoreError
+        if isinstance(error, FileNotFoundError):
+            explained = NotFoundError(f"cannot {action}: it does not exist")
+        elif isinstance(error, PermissionError):
+            explained = AccessError(f"{message}; check the credentials and permissions")
+        elif isinstance(error, ImportError):
+            explained = MissingDependencyError(message)
+        elif isinstance(error, OSError) and error.errno:
+            explained = StorageError(error.errno, message)
+        else:
+            explained = StorageError(message)
+        # A traceback prints the causes too, so one that holds a secret is dropped.
+        explained.__cause__ = None if self._leaks(error) else error
+        return explained
+
+    def _leaks(self, error: BaseException | None) -> bool:
+        seen = set()
+        while error is not None and id(error) not in seen:
+            if scrub(str(error), self.storage_options) != str(error):
+                return True
+            seen.add(id(error))
+            error = error.__cause__ or error.__context__
+        return False
+
+
+class Location:
+    """A file or folder. `location / "name"` is a child. It pickles and survives a fork."""
+
+    __slots__ = ("_connection", "_path")
+
+    def __init__(self, connection: _Connection, path: str) -> None:
+        self._connection = connection
+        self._path = path
+
+    @classmethod
+    def of(cls, url: object, storage_options: Mapping[str, Any] | None = None) -> Self:
+        """Find the transport for a URL or a path."""
+        text = _url_text(url)
+        if not isinstance(storage_options, Mapping | None):
+            kind = type(storage_options).__name__
+            raise UnsupportedError(f"storage_options must be a mapping, not {kind}")
+        connection = _Connection(text, dict(storage_options or {}))
+        try:
+            path = connection.open()
+        except TensorStoreError:
+            raise
+        except Exception as error:
+            explained = connection.explain(error, f"open {redact(text)}")
+            raise explained from explained.__cause__
+        return cls(connection, path)
+
+    def __truediv__(self, name: str) -> "Location":
+        if "\\" in name or "\0" in name or {"", ".", ".."} & set(name.split("/")):
+            raise CorruptError(f"the stored name {name!r} leads outside {self.url}")
+        prefix = self._path if self._path[-1:] in ("", "/") else f"{self._path}/"
+        return Location(self._connection, prefix + name)
+
+    def __repr__(self) -> str:
+        return f"Location({self.url!r})"
+
+    @property
+    def parent(self) -> "Location":
+        folder, slash, _ = self._path.rpartition("/")
+        return Location(self._connection, folder or slash)
+
+    @property
+    def name(self) -> str:
+        return self._path.rpartition("/")[2]
+
+    @property
+    def url(self) -> str:
+        """The URL, without credentials."""
+        return redact(self.store.url(self._path))
+
+    @property
+    def store(self) -> Store:
+        """The store, for its `concurrency`, `request_size` and `max_gap`."""
+        return self._connection.store
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """Give exactly these bytes. An object that ends too soon is a `CorruptError`."""
+        if start == stop:
+            return b""
+        data = self._call("read", self.store.read, start, stop)
+        return self._of_length(data, start, stop)
+
+    def read_into(self, start: int, scratch: memoryview) -> Bytes:
+        """Like `read`, for `len(scratch)` bytes. The result may be a view of `scratch`."""
+        if not scratch:
+            return b""
+        data = self._call("read", self.store.read_into, start, scratch)
+        return self._of_length(data, start, start + len(scratch))
+
+    def read_at_most(self, limit: int) -> Bytes:
+        """Give the object's first `limit` bytes, or all of a shorter one."""
+        return self._call("read", self.store.read, 0, limit)
+
+    def read_document(self) -> bytes:
+        """Give a whole metadata file."""
+        data = self.read_at_most(MAX_DOCUMENT_BYTES + 1)
+        if len(data) > MAX_DOCUMENT_BYTES:
+            raise CorruptError(
+                f"{self.url} is over {MAX_DOCUMENT_BYTES} bytes: too large to be metadata"
+            )
+        return bytes(data)
+
+    def size(self) -> int:
+        return self._call("read", self.store.size)
+
+    def list_folder(self) -> list[str]:
+        return self._call("list", self.store.list_folder)
+
+    def write(self, data: Bytes) -> None:
+        self._call("write", self.store.write, data)
+
+    def write_parts(self, parts: Iterable[Bytes]) -> None:
+        self._call("write", self.store.write_parts, parts)
+
+    def read_for_swap(self) -> tuple[bytes, object]:
+        data, token = self._call("read", self.store.read_for_swap)
+        return bytes(data), token
+
+    def swap(self, data: bytes, token: object, *, durable: bool) -> bool:
+        return self._call("replace", self.store.swap, data, token, durable=durable)
+
+    def sync(self) -> None:
+        self._call("sync", self.store.sync)
+
+    def delete_folder(self) -> None:
+        self._call("delete", self.store.delete_folder)
+
+    def _call(self, verb: str, method: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        try:
+            return method(self._path, *args, **kwargs)
+        except (TensorStoreError, MemoryError):
+            raise
+        except Exception as error:
+            explained = self._connection.explain(error, f"{verb} {self.url}")
+            raise explained from explained.__cause__
+
+    def _of_length(self, data: Bytes, start: int, stop: int) -> Bytes:
+        if len(data) != stop - start:
+            raise CorruptError(
+                f"{self.url} is cut short or was changed: bytes {start} to {stop} were asked for,"
+                f" and {len(data)} came"
+            )
+        return data
+
+
+def _url_text(url: object) -> str:
+    # Path-like objects for remote files, such as UPath, keep their protocol only in str().
+    remote = getattr(url, "protocol", None) and hasattr(url, "storage_options")
+    text = str(url) if remote else os.fspath(url) if isinstance(url, os.PathLike) else url
+    if not isinstance(text, str):
+        raise UnsupportedError(f"expected a URL or a path, not {type(url).__name__}")
+    if not text.strip():
+        raise ArgumentError("the URL is empty")
+    return text

@@ -1,0 +1,85 @@
+"""A transport moves bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+
+class Store(ABC):
+    """A connection to a filesystem. Paths are separated by `/` and never hold patterns.
+
+    Methods block, and are called from many threads at once. They raise `FileNotFoundError`
+    for a missing object (a folder is not an object) and `PermissionError` when refused.
+    Nothing may be answered from a cache that another client's write leaves stale.
+    """
+
+    concurrency: int = 64
+    """How many calls are worth having in flight."""
+    request_size: int = 16 << 20
+    """Longer reads are split."""
+    max_gap: int = 256 << 10
+    """Fetching this many unwanted bytes is cheaper than making another request."""
+
+    @abstractmethod
+    def url(self, path: str) -> str:
+        """Give the URL that leads back to `path`."""
+
+    @abstractmethod
+    def read(self, path: str, start: int, stop: int | None) -> Bytes:
+        """Give a non-empty range of an object, cut short only by the object's end."""
+
+    @abstractmethod
+    def size(self, path: str) -> int:
+        """Give an object's length."""
+
+    @abstractmethod
+    def list_folder(self, path: str) -> list[str]:
+        """Give the names directly inside a folder; none if there is no such folder."""
+
+    @abstractmethod
+    def write(self, path: str, data: Bytes) -> None:
+        """Create or replace an object, making folders as needed."""
+
+    @abstractmethod
+    def read_for_swap(self, path: str) -> tuple[Bytes, object]:
+        """Give an object's content, and a token other than None for that state of it."""
+
+    @abstractmethod
+    def swap(self, path: str, data: bytes, token: object, *, durable: bool) -> bool:
+        """Replace an object atomically if `token` still describes it; say whether it did.
+
+        A token of None means that the object must not exist.
+        """
+
+    @abstractmethod
+    def delete_folder(self, path: str) -> None:
+        """Delete a folder and all that is in it, if it exists."""
+
+    def read_into(self, path: str, start: int, scratch: memoryview) -> Bytes:
+        """Like `read`, for `len(scratch)` bytes. The result may be a view of `scratch`."""
+        return self.read(path, start, start + len(scratch))
+
+    def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
+        """Like `write`. Each part is valid only until the next one is asked for."""
+        data = bytearray()
+        for part in parts:
+            data += part
+        self.write(path, data)
+
+    def sync(self, path: str) -> None:
+        """Make a written object, or a folder's entries, survive a power cut."""
+        return
+
+
+class Transport(ABC):
+    """Opens stores. Of those that accept a URL, the highest `priority` serves it."""
+
+    api_version: int = 1
+    name: str
+    priority: int = 0
+
+    @abstractmethod
+    def connect(self, url: str, storage_options: Mapping[str, Any]) -> tuple[Store, str] | None:
+        """Give a store and the URL's path within it, or None to decline."""

@@ -1,0 +1,72 @@
+import uuid
+import warnings
+
+import fsspec
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.offline import stay_offline
+from tests.support.places import Place
+from tests.support.proxy import proxy_to
+from tests.support.s3 import MOTO_NOTICE, s3_server
+
+stay_offline()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with s3_server() as server:
+        if server.kind == "moto":
+            warnings.warn(MOTO_NOTICE, stacklevel=1)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def bucket(s3):
+    return s3.new_bucket()
+
+
+@pytest.fixture(scope="session")
+def s3_proxy(s3):
+    """Counts what reaches the S3 server through `counted_s3`."""
+    with proxy_to(s3.endpoint) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    return Place(str(tmp_path / "checkpoint"))
+
+
+@pytest.fixture
+def in_memory():
+    filesystem, folder = fsspec.filesystem("memory"), f"/{uuid.uuid4().hex}"
+    yield Place(f"memory:/{folder}/checkpoint")
+    for name in filesystem.find(folder):
+        filesystem.rm_file(name)
+
+
+@pytest.fixture
+def on_s3(s3, bucket):
+    return Place(f"s3://{bucket}/{uuid.uuid4().hex}/checkpoint", s3.options)
+
+
+@pytest.fixture
+def counted_s3(s3, s3_proxy, on_s3):
+    """The same place as `on_s3`, reached through `s3_proxy`."""
+    return Place(on_s3.url, s3.at(s3_proxy.endpoint).options)
+
+
+@pytest.fixture(params=["on_disk", "in_memory", "on_s3"])
+def place(request):
+    """An empty place on each filesystem that can be written."""
+    return request.getfixturevalue(request.param)

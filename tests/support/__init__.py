@@ -1,0 +1,1 @@
+"""Servers, models and assertions that the tests and the benchmarks share."""

@@ -1,0 +1,80 @@
+"""A loopback proxy that records what a server is asked and what it sends."""
+
+import http.client
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+@dataclass(frozen=True)
+class Exchange:
+    method: str
+    path: str
+    uploaded: int
+    downloaded: int
+
+
+class Traffic(list):
+    """The exchanges so far."""
+
+    @property
+    def downloaded(self):
+        return sum(exchange.downloaded for exchange in self)
+
+
+class Proxy(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = urlsplit(upstream).netloc
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.traffic = Traffic()
+        self.before_request = lambda method, path: None
+        """Called on the request's own thread, so it may hold the request up."""
+
+    def record(self):
+        """Start a new count."""
+        self.traffic = Traffic()
+        return self.traffic
+
+
+@contextmanager
+def proxy_to(upstream):
+    with Proxy(upstream) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.before_request(self.command, self.path)
+        upstream = http.client.HTTPConnection(self.server.upstream)
+        try:
+            # The Host header goes on unchanged, since the signature covers it.
+            upstream.request(self.command, self.path, body or None, dict(self.headers))
+            reply = upstream.getresponse()
+            content = reply.read()
+        finally:
+            upstream.close()
+        exchange = Exchange(self.command, unquote(self.path), len(body), len(content))
+        self.server.traffic.append(exchange)
+        self.send_response_only(reply.status)
+        for name, value in reply.getheaders():
+            if name.lower() not in ("transfer-encoding", "connection", "content-length"):
+                self.send_header(name, value)
+        length = reply.getheader("Content-Length", 0) if self.command == "HEAD" else len(content)
+        self.send_header("Content-Length", length)
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
