@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorstore_py._api.reading import Reading, fill_arrays
-from tensorstore_py._dtypes import Array, aligned_empty
+from tensorstore_py._dtypes import Array
+from tensorstore_py._engine.allocation import allocate
 from tensorstore_py._engine.scheduler import Limits
 from tensorstore_py._errors import blaming
 from tensorstore_py.plugin import Backend
@@ -34,43 +35,38 @@ def deliver(
             each.check()
     for batch, transient_bytes in _batches(deliveries, limits.memory // 2):
         spare = max(limits.memory - transient_bytes, limits.memory // 2)
-        fill_arrays(
-            [(each.reading, array) for each, array, _ in batch], Limits(limits.concurrency, spare)
-        )
-        while batch:  # each array is let go as soon as its tensor has it
-            _finish(*batch.pop())
+        _deliver_batch(batch, Limits(limits.concurrency, spare))
 
 
-_Landing = tuple[Delivery, Array, bool]
+_Batch = list[tuple[Delivery, Array | None]]
 
 
-def _batches(deliveries: Sequence[Delivery], limit: int) -> Iterator[tuple[list[_Landing], int]]:
+def _batches(deliveries: Sequence[Delivery], limit: int) -> Iterator[tuple[_Batch, int]]:
     """Group deliveries so that host arrays which only pass through stay within `limit`."""
-    batch: list[_Landing] = []
+    batch: _Batch = []
     held = 0
     for each in deliveries:
-        reading, is_new = each.reading, each.tensor is None
-        if is_new:
-            each.tensor = each.backend.allocate(reading.shape, reading.dtype, each.device)
         view = None if each.tensor is None else each.backend.host_view(each.tensor)
         if view is None and (each.tensor is not None or each.device is not None):
-            if held and held + reading.nbytes > limit:
+            if held and held + each.reading.nbytes > limit:
                 yield batch, held
                 batch, held = [], 0
-            held += reading.nbytes
-        array = aligned_empty(reading.shape, reading.dtype) if view is None else view
-        batch.append((each, array, view is not None))
+            held += each.reading.nbytes
+        batch.append((each, view))
     yield batch, held
 
 
-def _finish(delivery: Delivery, array: Array, landed: bool) -> None:
-    if landed:
-        return
-    with blaming(delivery.reading.subject):
-        if delivery.tensor is None:
-            delivery.tensor = delivery.backend.from_numpy(array, delivery.device)
-        else:
-            delivery.backend.assign(delivery.tensor, array)
+def _deliver_batch(batch: _Batch, limits: Limits) -> None:
+    in_place = [(each.reading, view) for each, view in batch if view is not None]
+    others = [each for each, view in batch if view is None]
+    arrays = allocate([(each.reading.shape, each.reading.dtype) for each in others])
+    fill_arrays([*in_place, *zip((each.reading for each in others), arrays, strict=True)], limits)
+    for each in reversed(others):  # an array that was copied from is let go at once
+        with blaming(each.reading.subject):
+            if each.tensor is None:
+                each.tensor = each.backend.from_numpy(arrays.pop(), each.device)
+            else:
+                each.backend.assign(each.tensor, arrays.pop())
 
 
 def restored(delivery: Delivery) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorstore_py._dtypes import DTYPES, Array, DType, Shape, as_bits, boxed
+from tensorstore_py._dtypes import DTYPES, Array, DType, as_bits, boxed
 from tensorstore_py.plugin import Backend, Stateful, TensorInfo
 
 
@@ -104,11 +104,6 @@ class TorchBackend(Backend):
                 _torch().empty(0, device=device)
             except (RuntimeError, AssertionError, ImportError) as error:
                 raise ValueError(f"torch cannot use device {device!r}: {error}") from error
-
-    def allocate(self, shape: Shape, dtype: DType, device: Any) -> Any:
-        if device is not None and _torch().device(device).type != "cpu":
-            return None
-        return _torch().empty(shape, dtype=_torch_dtypes()[dtype], device="cpu")
 
     def from_numpy(self, array: Array, device: Any) -> Any:
         dtype = _torch_dtypes()[array.dtype]

@@ -47,7 +47,6 @@ class _ShardReader:
         self._file = file
         self._array = array
         self._pool = pool
-        self._numbering = shards.tile_number_strides(array.grid)
 
     def read(self, block: Block, out: Array) -> None:
         array, slot = self._array, shards.slot_bytes(self._array)
@@ -55,9 +54,9 @@ class _ShardReader:
         with self._pool.borrow(len(block.slots) * slot) as scratch:
             slots = memoryview(self._file.read_into(start, scratch))
             with self._blaming_file():
-                for place, number in block.tiles(self._numbering):
-                    shards.checked_payload(array, number, slots[place * slot : (place + 1) * slot])
-            untile(array, block, slots, out)
+                wanted = ((number, at * slot, (at + 1) * slot) for at, number in block.tiles)
+                shards.check_slots(array, slots, wanted)
+            untile(block, slots, out)
 
     @contextmanager
     def _blaming_file(self) -> Iterator[None]:
@@ -84,12 +83,14 @@ class _CompressedShardReader(_ShardReader):
     def read(self, block: Block, out: Array) -> None:
         array, slot = self._array, shards.slot_bytes(self._array)
         data, offsets = self._fetch(block.slots)
+        ends = [offset - offsets[0] for offset in offsets]
+        tiles = block.tiles
         with self._pool.borrow(len(block.slots) * slot) as slots, self._blaming_file():
-            for place, number in block.tiles(self._numbering):
-                stored = data[offsets[place] - offsets[0] : offsets[place + 1] - offsets[0]]
-                payload = shards.checked_payload(array, number, stored)
-                self._decode(number, payload, slots[place * slot :][: array.tile_bytes])
-            untile(array, block, slots, out)
+            shards.check_slots(array, data, ((n, ends[at], ends[at + 1]) for at, n in tiles))
+            for at, number in tiles:
+                payload = data[ends[at] : ends[at + 1] - shards.TRAILER_BYTES]
+                self._decode(number, payload, slots[at * slot :][: array.tile_bytes])
+            untile(block, slots, out)
 
     def _fetch(self, slots: range) -> tuple[memoryview, list[int]]:
         """Give the bytes of these slots, and the offsets in the shard that bound each."""

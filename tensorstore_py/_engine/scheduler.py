@@ -1,7 +1,8 @@
 """Runs tasks on threads, within a limit on tasks and on bytes in flight."""
 
+import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from tensorstore_py._errors import ArgumentError
 from tensorstore_py.plugin import Task
 
 DEFAULT_MEMORY_BUDGET = 512 << 20
+_PLANNED_AHEAD = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +38,17 @@ def positive(value: object, name: str) -> int | None:
 def run_tasks(tasks: Iterable[Task], limits: Limits) -> None:
     """Run every task, or stop at the first error and raise it.
 
-    Tasks are drawn only as they can start. None is still running when this returns or raises.
+    Tasks are drawn a few at a time. None is still running when this returns or raises.
     A task that exceeds the memory budget by itself runs alone.
     """
     _Run(tasks, limits).finish()
+
+
+def _in_batches(tasks: Iterable[Task]) -> Iterator[Task]:
+    # Planning runs several times faster in a burst than between tasks, which empty the caches.
+    remaining = iter(tasks)
+    while batch := list(itertools.islice(remaining, _PLANNED_AHEAD)):
+        yield from batch
 
 
 class _Run:
@@ -49,7 +58,7 @@ class _Run:
     """
 
     def __init__(self, tasks: Iterable[Task], limits: Limits) -> None:
-        self._tasks = iter(tasks)
+        self._tasks = _in_batches(tasks)
         self._next = next(self._tasks, None)
         self._limits = limits
         self._changed = threading.Condition(threading.Lock())

@@ -30,18 +30,26 @@ class ArrayWriter:
     """Gives a box of the array's values, on the host."""
 
     def tasks(self, pool: BufferPool) -> Iterator[Task]:
-        yield Task(self._write_document)
-        for shard in self.array.grid.shards():
-            size = shard.slots * shards.slot_bytes(self.array)
-            yield Task(partial(self._write_shard, shard, pool), _COPIES * size)
+        # The document goes with the first shard, so that two threads do not race for its folder.
+        document = seal(arrays.to_node(self.array))
+        all_shards = self.array.grid.shards()
+        first = next(all_shards, None)
+        yield Task(partial(self._write_start, document, first, pool), self._memory(first))
+        for shard in all_shards:
+            yield Task(partial(self._write_shard, shard, pool), self._memory(shard))
 
     def written(self) -> list[Location]:
         """Give the objects that `tasks` writes, and their folder."""
         keys = [DOCUMENT_NAME, *(shard.key for shard in self.array.grid.shards())]
         return [*(self.folder / key for key in keys), self.folder]
 
-    def _write_document(self) -> None:
-        (self.folder / DOCUMENT_NAME).write(seal(arrays.to_node(self.array)))
+    def _memory(self, shard: Shard | None) -> int:
+        return _COPIES * shard.slots * shards.slot_bytes(self.array) if shard else 0
+
+    def _write_start(self, document: bytes, shard: Shard | None, pool: BufferPool) -> None:
+        (self.folder / DOCUMENT_NAME).write(document)
+        if shard is not None:
+            self._write_shard(shard, pool)
 
     def _write_shard(self, shard: Shard, pool: BufferPool) -> None:
         values = self._values(shard)
@@ -68,7 +76,7 @@ class ArrayWriter:
         self, shard: Shard, values: Array, pool: BufferPool
     ) -> Iterator[bytes | memoryview]:
         array, size, slot = self.array, self.array.tile_bytes, shards.slot_bytes(self.array)
-        yield shards.encode_index(array.grid, shard, np.full(shard.slots, slot))
+        yield shards.uniform_index(array.grid, shard, slot)
         for slots, numbers in self._tiled_blocks(shard, values, pool):
             for start, number in zip(range(0, len(slots), slot), numbers, strict=True):
                 end = start + size
@@ -93,9 +101,8 @@ class ArrayWriter:
     ) -> Iterator[tuple[memoryview, list[int]]]:
         """Give the shard's slots in order, a block at a time, with their tiles' numbers."""
         array, slot = self.array, shards.slot_bytes(self.array)
-        numbering = shards.tile_number_strides(array.grid)
         merging = Merging(max_slots=BLOCK_BYTES // array.tile_bytes, max_gap=0)
         for block in shard_blocks(array.grid, shard, merging):
             with pool.borrow(len(block.slots) * slot) as slots:
-                tile(array, block, slots, values)
-                yield slots, [number for _, number in sorted(block.tiles(numbering))]
+                tile(block, slots, values)
+                yield slots, [number for _, number in block.tiles]

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorstore_py._dtypes import Shape
 
@@ -22,7 +23,7 @@ def strides(counts: Shape, order: Shape) -> Shape:
     return tuple(steps)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Shard:
     """One stored object. Its tiles lie one after another, each in a numbered slot."""
 
@@ -32,16 +33,16 @@ class Shard:
     """The tiles that it holds along each axis: fewer at the array's edge."""
     slot_strides: Shape
 
-    @property
+    @cached_property
     def slots(self) -> int:
         return math.prod(self.tile_counts)
 
-    @property
+    @cached_property
     def key(self) -> str:
         return ".".join(["c", *map(str, self.position)])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Grid:
     shape: Shape
     tile: Shape
@@ -49,13 +50,18 @@ class Grid:
     order: Shape
     """The axes from slowest to fastest, as tiles follow each other in a shard."""
 
-    @property
+    @cached_property
     def shard_shape(self) -> Shape:
         return tuple(a * b for a, b in zip(self.tile, self.tiles_per_shard, strict=True))
 
-    @property
+    @cached_property
     def tile_counts(self) -> Shape:
         return tuple(map(ceil_div, self.shape, self.tile))
+
+    @cached_property
+    def tile_number_strides(self) -> Shape:
+        """Tiles are numbered across the whole array, in row-major order."""
+        return strides(self.tile_counts, tuple(range(len(self.shape))))
 
     def shard(self, position: Shape) -> Shard:
         first = tuple(a * b for a, b in zip(position, self.tiles_per_shard, strict=True))

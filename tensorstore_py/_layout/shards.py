@@ -2,6 +2,8 @@
 
 import math
 import struct
+from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
@@ -9,36 +11,41 @@ from fastcrc.crc32 import iscsi as crc32c
 from tensorstore_py._dtypes import Array
 from tensorstore_py._errors import CorruptError
 from tensorstore_py._layout.arrays import StoredArray
-from tensorstore_py._layout.grid import Grid, Shard, strides
+from tensorstore_py._layout.grid import Grid, Shard
 
-# The CRC32C that Zarr expects, then our stamp: the tile's number and the array's identity.
-_TRAILER = struct.Struct("<IIQ")
-TRAILER_BYTES = _TRAILER.size
+# The CRC32C that Zarr expects, then our stamp, then four closing bytes.
+_CRC_AND_STAMP = struct.Struct("<IQ")
 _CRC_BYTES = 4
-_STAMP_BYTES = TRAILER_BYTES - _CRC_BYTES
+TRAILER_BYTES = _CRC_AND_STAMP.size + _CRC_BYTES
+_GAP_BYTES = TRAILER_BYTES - _CRC_BYTES
 _ABSENT = 2**64 - 1
+# Appending `crc ^ _CLOSER` to any bytes brings their CRC32C to zero, which is also where it
+# starts. So one call checks a whole run of slots, and threads rarely trade the GIL.
+_CLOSER = 0x9BE09BAB
+
+
+def _stamp(array: StoredArray, number: int, crc: int) -> int:
+    """Tie a payload, through its CRC, to one place in one array."""
+    return array.identity ^ number ^ crc << 32
 
 
 def trailer(array: StoredArray, number: int, payload: bytes | memoryview) -> bytes:
     crc = crc32c(payload)
-    # Mixing the CRC in ties the stamp to this payload as well as to this place.
-    return _TRAILER.pack(crc, number & 0xFFFFFFFF, array.identity ^ crc)
+    start = _CRC_AND_STAMP.pack(crc, _stamp(array, number, crc))
+    return start + (crc32c(start, crc) ^ _CLOSER).to_bytes(_CRC_BYTES, "little")
 
 
-def checked_payload(array: StoredArray, number: int, slot: memoryview) -> memoryview:
-    """Give a slot's payload, if it is intact and belongs here."""
-    payload = slot[:-TRAILER_BYTES]
-    expected, found = trailer(array, number, payload), bytes(slot[-TRAILER_BYTES:])
-    if found == expected:
-        return payload
-    if found[:_CRC_BYTES] != expected[:_CRC_BYTES]:
-        raise CorruptError(f"tile {number} fails its checksum")
-    raise CorruptError(f"tile {number} has the wrong stamp: it is damaged or belongs elsewhere")
-
-
-def tile_number_strides(grid: Grid) -> tuple[int, ...]:
-    """Tiles are numbered across the whole array, in row-major order."""
-    return strides(grid.tile_counts, tuple(range(len(grid.shape))))
+def check_slots(
+    array: StoredArray, run: memoryview, wanted: Iterable[tuple[int, int, int]]
+) -> None:
+    """Check tiles in a run of slots, each given as its number, its start and its end."""
+    all_intact = crc32c(run) == 0
+    for number, start, end in wanted:
+        if not all_intact and crc32c(run[start:end]) != 0:
+            raise CorruptError(f"tile {number} fails its checksum")
+        crc, stamp = _CRC_AND_STAMP.unpack_from(run, end - TRAILER_BYTES)
+        if stamp != _stamp(array, number, crc):
+            raise CorruptError(f"tile {number} has the wrong stamp: it belongs elsewhere")
 
 
 def index_bytes(grid: Grid) -> int:
@@ -56,9 +63,14 @@ def encode_index(grid: Grid, shard: Shard, slot_lengths: Array) -> bytes:
     table = np.full((*grid.tiles_per_shard, 2), _ABSENT, "<u8")
     entries = _entries_by_slot(table, grid, shard)
     entries[..., 0] = starts.reshape(entries.shape[:-1])
-    entries[..., 1] = (slot_lengths - _STAMP_BYTES).reshape(entries.shape[:-1])
+    entries[..., 1] = (slot_lengths - _GAP_BYTES).reshape(entries.shape[:-1])
     data = table.tobytes()
     return data + crc32c(data).to_bytes(_CRC_BYTES, "little")
+
+
+@lru_cache(maxsize=128)
+def uniform_index(grid: Grid, shard: Shard, slot_length: int) -> bytes:
+    return encode_index(grid, shard, np.full(shard.slots, slot_length))
 
 
 def decode_index(array: StoredArray, shard: Shard, data: memoryview) -> list[int]:
@@ -69,7 +81,7 @@ def decode_index(array: StoredArray, shard: Shard, data: memoryview) -> list[int
     table = np.frombuffer(data[:-_CRC_BYTES], "<u8").reshape(*grid.tiles_per_shard, 2)
     lengths = _entries_by_slot(table, grid, shard)[..., 1].reshape(-1)
     if lengths.min() >= _CRC_BYTES and lengths.max() <= longest_slot(array):
-        slot_lengths = lengths.astype(np.int64) + _STAMP_BYTES
+        slot_lengths = lengths.astype(np.int64) + _GAP_BYTES
         if encode_index(grid, shard, slot_lengths) == bytes(data):
             return [len(data), *(len(data) + np.cumsum(slot_lengths)).tolist()]
     raise CorruptError("the shard index is damaged")

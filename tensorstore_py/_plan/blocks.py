@@ -1,8 +1,10 @@
 """Turns a selection into blocks: the tiles it touches, merged into few byte ranges."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 from tensorstore_py._dtypes import Array
 from tensorstore_py._layout.grid import Grid, Shard
 from tensorstore_py.plugin._source import Selection
+
+_MOST_TILES_REMEMBERED = 1024
 
 
 class Span(NamedTuple):
@@ -29,21 +33,23 @@ class Span(NamedTuple):
         return self.first_tile + self.tiles - 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """Tiles of one shard that are fetched as one range: every combination of the spans."""
 
+    grid: Grid
     shard: Shard
     spans: tuple[Sequence[Span], ...]
     slots: range
     """The slots that the range covers, wanted or not."""
 
-    def tiles(self, number_strides: Sequence[int]) -> list[tuple[int, int]]:
-        """Give each wanted tile's slot, counted from the block's start, and its number."""
+    @cached_property
+    def tiles(self) -> list[tuple[int, int]]:
+        """Each wanted tile's slot, counted from the block's start, and its number."""
         found = [(-self.slots.start, 0)]
-        shard = self.shard
+        shard, numbering = self.shard, self.grid.tile_number_strides
         for spans, slot_step, number_step, origin in zip(
-            self.spans, shard.slot_strides, number_strides, shard.first_tile, strict=True
+            self.spans, shard.slot_strides, numbering, shard.first_tile, strict=True
         ):
             steps = [
                 (tile * slot_step, (origin + tile) * number_step)
@@ -51,37 +57,48 @@ class Block:
                 for tile in range(span.first_tile, span.last_tile + 1)
             ]
             found = [(slot + ds, number + dn) for slot, number in found for ds, dn in steps]
-        return found
+        return sorted(found)
 
 
-@dataclass(frozen=True, slots=True)
-class Merging:
+class Merging(NamedTuple):
     """How far a range may stretch, in slots."""
 
     max_slots: int
     max_gap: int
 
 
-def plan_blocks(grid: Grid, selection: Selection, merging: Merging) -> Iterator[Block]:
+def plan_blocks(grid: Grid, selection: Selection, merging: Merging) -> Iterable[Block]:
     """Give blocks that cover each selected element once. A shard's blocks come together."""
+    is_small = math.prod(grid.tile_counts) <= _MOST_TILES_REMEMBERED
+    if is_small and all(isinstance(wanted, range) for wanted in selection):
+        return _remembered_blocks(grid, selection, merging)
+    return _blocks(grid, selection, merging)
+
+
+# A model repeats a few shapes many times, and planning a small one costs as much as reading it.
+@lru_cache(maxsize=128)
+def _remembered_blocks(grid: Grid, selection: Selection, merging: Merging) -> tuple[Block, ...]:
+    return tuple(_blocks(grid, selection, merging))
+
+
+def _blocks(grid: Grid, selection: Selection, merging: Merging) -> Iterator[Block]:
     axes = [
         _spans_by_shard(wanted, side, per_shard).items()
         for wanted, side, per_shard in zip(selection, grid.tile, grid.tiles_per_shard, strict=True)
     ]
     for choice in itertools.product(*axes):
         shard = grid.shard(tuple(position for position, _ in choice))
-        yield from _merge(shard, grid.order, [spans for _, spans in choice], merging)
+        yield from _merge(grid, shard, [spans for _, spans in choice], merging)
 
 
-def shard_blocks(grid: Grid, shard: Shard, merging: Merging) -> Iterator[Block]:
+@lru_cache(maxsize=128)
+def shard_blocks(grid: Grid, shard: Shard, merging: Merging) -> tuple[Block, ...]:
     """Give blocks that cover one shard, in slot order. Results count from the shard's corner."""
+    sides = zip(grid.box(shard), grid.tile, grid.tiles_per_shard, strict=True)
     spans = [
-        _spans_by_shard(range(box.stop - box.start), side, per_shard)[0]
-        for box, side, per_shard in zip(
-            grid.box(shard), grid.tile, grid.tiles_per_shard, strict=True
-        )
+        _spans_by_shard(range(box.stop - box.start), side, count)[0] for box, side, count in sides
     ]
-    return _merge(shard, grid.order, spans, merging)
+    return tuple(_merge(grid, shard, spans, merging))
 
 
 def _spans_by_shard(wanted: range | Array, side: int, per_shard: int) -> dict[int, list[Span]]:
@@ -105,9 +122,8 @@ def _spans_by_shard(wanted: range | Array, side: int, per_shard: int) -> dict[in
     return spans
 
 
-def _merge(
-    shard: Shard, order: Sequence[int], spans: list[list[Span]], merging: Merging
-) -> Iterator[Block]:
+def _merge(grid: Grid, shard: Shard, spans: list[list[Span]], merging: Merging) -> Iterator[Block]:
+    order = grid.order
     # Working outwards from the fastest axis, a range grows until one axis needs several.
     groups: list[list[list[Span]]] = [[] for _ in spans]
     extent = 1
@@ -122,7 +138,7 @@ def _merge(
         steps = list(zip(chosen, shard.slot_strides, strict=True))
         first = sum(group[0].first_tile * stride for group, stride in steps)
         last = sum(group[-1].last_tile * stride for group, stride in steps)
-        yield Block(shard, chosen, range(first, last + 1))
+        yield Block(grid, shard, chosen, range(first, last + 1))
 
 
 def _group(spans: list[Span], stride: int, extent: int, merging: Merging) -> list[list[Span]]:

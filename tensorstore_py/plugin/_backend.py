@@ -98,10 +98,6 @@ class Backend(ABC):
         if device is not None and str(device) != "cpu":
             raise ValueError(f"the {self.name} backend has no device {device!r}")
 
-    def allocate(self, shape: Shape, dtype: DType, device: Any) -> Any | None:
-        """Make an empty tensor to load into, or None to be given an array by `from_numpy`."""
-        return None
-
     def host_view(self, tensor: Any) -> Array | None:
         """Give the tensor's own memory as a writable array, if it is on the host."""
         return None
