@@ -79,9 +79,8 @@ def load_into(
     source = restarting(lambda: open_source(url, storage_options, tag))
     top = matching.descend(source.tree(), prefix, source.url)
     ledger, known = Ledger(), frameworks()
-    update = Matcher(Rebuilder(ledger, known, source.tensors, classes), in_place=True).match_top(
-        target, top
-    )
+    rebuilder = Rebuilder(ledger, known, source.tensors, classes)
+    update = Matcher(rebuilder, in_place=True).match_top(target, top)
 
     filling = _Filling(source, ledger, cast=cast)
     fresh = [order for order in ledger.orders if order.template is None or order.backend is LAZY]
@@ -146,15 +145,16 @@ class _Filling:
 
 
 def _can_cast(stored: DType, wanted: DType) -> bool:
-    def rank(dtype: DType) -> int:
-        return [
-            dtype.kind == "b",
-            _dtypes.is_integer(dtype),
-            _dtypes.is_real_float(dtype),
-            True,
-        ].index(True)
+    return _breadth(stored) <= _breadth(wanted)
 
-    return rank(stored) <= rank(wanted)
+
+def _breadth(dtype: DType) -> int:
+    """Rank the kinds of number: bool, integer, real, complex."""
+    if dtype.kind == "b":
+        return 0
+    if _dtypes.is_integer(dtype):
+        return 1
+    return 2 if _dtypes.is_real_float(dtype) else 3
 
 
 def _same_values(left: Reading, right: Reading) -> bool:

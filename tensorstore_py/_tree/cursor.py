@@ -1,10 +1,11 @@
 """Walks a stored tree so that nested keys and dotted names mean the same."""
 
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from tensorstore_py._tree.nodes import Path, children, is_flat_sequence, key_text
+from tensorstore_py._tree.nodes import Path, Record, children, is_flat_sequence, key_text
 
 
 class Cursor:
@@ -41,14 +42,28 @@ class Cursor:
         return {head: _Group(entries, (*self.path, head)) for head, entries in members.items()}
 
     def child(self, key: Any) -> "Cursor | None":
+        """Find an entry by its key, or else by its name, which may cross several levels."""
         if key in self.entries:
             return self.entries[key]
         text = key_text(key)
         if found := self._by_text.get(text) or self._groups.get(text):
             return found
         head, dot, rest = text.partition(".")
-        branches = (self._by_text.get(head), self._groups.get(head)) if dot else ()
-        return next(filter(None, (branch and branch.child(rest) for branch in branches)), None)
+        for branch in (self._by_text.get(head), self._groups.get(head)) if dot else ():
+            if branch and (found := branch.child(rest)):
+                return found
+        return None
+
+    def as_sequence(self) -> "list[Cursor] | None":
+        """Give the items of a sequence, or of a dict whose names are numbered from zero."""
+        if not isinstance(self.value, dict):
+            is_sequence = isinstance(self.value, list | tuple | deque)
+            is_named_tuple = isinstance(self.value, Record) and self.value.is_tuple
+            return list(self.entries.values()) if is_sequence or is_named_tuple else None
+        numbers = [str(number) for number in range(len(self.nested))]
+        if numbers and set(numbers) == set(self.nested):
+            return [self.nested[number] for number in numbers]
+        return None
 
     def leaves(self) -> "Iterator[Cursor]":
         """Give the tensors, plain values and empty containers from here down."""

@@ -140,7 +140,7 @@ _FORMS = (
         "float",
         float,
         lambda node: struct.pack("<d", node).hex(),
-        lambda data: struct.unpack("<d", bytes.fromhex(data).ljust(8)[:8])[0],
+        lambda data: np.frombuffer(bytes.fromhex(data), "<f8").item(),
     ),
     _Form(
         "str",

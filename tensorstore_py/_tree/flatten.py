@@ -14,11 +14,11 @@ from tensorstore_py._tree import hints
 from tensorstore_py._tree.encoding import ENCODABLE_TYPES
 from tensorstore_py._tree.markers import CodecChoice, Compress
 from tensorstore_py._tree.nodes import (
-    MAX_DEPTH,
     PRIMITIVES,
     EnumMember,
     Path,
     Record,
+    check_depth,
     dotted,
     is_flat_sequence,
     shown,
@@ -52,7 +52,7 @@ class Flattener:
     def flatten(self, value: Any, path: Path, hint: Any, compression: CodecChoice) -> Any:
         if type(value) in PRIMITIVES:
             return value
-        _check_depth(path)
+        check_depth(path)
         if hint is not Any:
             with blaming(f"cannot save {shown(path)}"):
                 hint, compression = self._narrow(hint, value, compression)
@@ -88,17 +88,12 @@ class Flattener:
         only: set[str] | None = None,
     ) -> Record:
         cls = type(value)
-        items = tuple(
-            (
-                field.key,
-                self.flatten(
-                    getattr(value, field.name), (*path, field.key), field.hint, compression
-                ),
-            )
-            for field in set_fields(value, hint if hints.class_of(hint) is cls else cls)
-            if only is None or field.name in only
-        )
-        return Record(cls.__name__, items, isinstance(value, tuple))
+        items = []
+        for field in set_fields(value, hint if hints.class_of(hint) is cls else cls):
+            if only is None or field.name in only:
+                item, place = getattr(value, field.name), (*path, field.key)
+                items.append((field.key, self.flatten(item, place, field.hint, compression)))
+        return Record(cls.__name__, tuple(items), isinstance(value, tuple))
 
     def _narrow(
         self, hint: Any, value: object, compression: CodecChoice
@@ -135,7 +130,7 @@ class Flattener:
 
 def plain(value: Any, path: Path) -> Any:
     """Give the stored form of a value in which no tensor can be: a leaf, a key, metadata."""
-    _check_depth(path)
+    check_depth(path)
     if isinstance(value, Enum):
         try:
             return EnumMember(type(value).__name__, value.name, _key(value.value, path))
@@ -180,9 +175,9 @@ def _key(key: Any, path: Path) -> Any:
 def _loads_hashable(node: object) -> bool:
     if isinstance(node, Record):
         return node.is_tuple and all(_loads_hashable(item) for _, item in node.items)
-    return (
-        all(map(_loads_hashable, node)) if isinstance(node, tuple) else isinstance(node, Hashable)
-    )
+    if isinstance(node, tuple):
+        return all(map(_loads_hashable, node))
+    return isinstance(node, Hashable)
 
 
 def _with_plain_attributes(node: Any, path: Path) -> Any:
@@ -203,11 +198,3 @@ def _is_instance(value: object, hint: Any) -> bool:
         return isinstance(value, hints.class_of(hints.unwrap(hint)[0]))
     except TypeError:  # not every annotation is a class
         return False
-
-
-def _check_depth(path: Path) -> None:
-    if len(path) > MAX_DEPTH:
-        raise UnsupportedError(
-            f"cannot save {shown(path[:8])}: the tree contains itself, or is nested more than"
-            f" {MAX_DEPTH} deep"
-        )

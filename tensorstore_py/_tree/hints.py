@@ -74,6 +74,22 @@ def arms(hint: Any) -> tuple[Any, ...]:
     return get_args(hint) if get_origin(hint) in (typing.Union, types.UnionType) else ()
 
 
+def name_of(hint: Any) -> str:
+    cls = class_of(unwrap(hint)[0])
+    return "None" if cls is types.NoneType else getattr(cls, "__name__", str(hint))
+
+
+def fixed_length(hint: Any) -> int | None:
+    """Give the length of a tuple that is annotated item by item."""
+    arguments = get_args(hint)
+    is_fixed = class_of(hint) is tuple and arguments and arguments[-1] is not Ellipsis
+    return len(arguments) if is_fixed else None
+
+
+def key_hint(hint: Any) -> Any:
+    return next(iter(get_args(hint)), Any)
+
+
 def item_hint(hint: Any, position: object) -> Any:
     """Give the annotation of a container's values, or of one position in a tuple."""
     cls, arguments = class_of(hint), get_args(hint)
@@ -81,8 +97,8 @@ def item_hint(hint: Any, position: object) -> Any:
         return Any
     if issubclass(cls, Mapping):
         return arguments[1] if arguments[1:] else Any
-    if cls is tuple and arguments[-1] is not Ellipsis:
-        return dict(enumerate(arguments)).get(position, Any)  # type: ignore[call-overload]
+    if length := fixed_length(hint):
+        return arguments[position] if isinstance(position, int) and position < length else Any
     return arguments[0]
 
 
@@ -90,26 +106,27 @@ def fields(hint: Any, known: tuple[type, ...] = ()) -> tuple[Field, ...]:
     """Give the fields of a dataclass, named tuple or typed dict, type arguments filled in."""
     cls = class_of(hint)
     bindings = _bindings(cls, get_args(hint))
+    declared = _declared_fields(cls, known)
+    if not any(bindings.values()):
+        return declared
     return tuple(
         dataclasses.replace(field, hint=_substitute(field.hint, bindings[_owner(cls, field.name)]))
-        if getattr(field.hint, "__parameters__", None) or isinstance(field.hint, TypeVar)
-        else field
-        for field in _declared_fields(cls, known)
+        for field in declared
     )
 
 
 @lru_cache(maxsize=1024)
 def _declared_fields(cls: Any, known: tuple[type, ...]) -> tuple[Field, ...]:
     annotations = _annotations(cls, known)
-    if dataclasses.is_dataclass(cls):
-        required = {
-            field.name: field.init and field.default is field.default_factory  # both MISSING
-            for field in dataclasses.fields(cls)
-        }
-    elif is_named_tuple(cls):
+    if typing.is_typeddict(cls):  # a plain dict once made, so nothing in it is renamed
+        return tuple(
+            Field(name, name, hint, _is_required_key(cls, name, hint))
+            for name, hint in annotations.items()
+        )
+    if is_named_tuple(cls):
         required = {name: name not in cls._field_defaults for name in cls._fields}
     else:
-        required = {name: name in cls.__required_keys__ for name in annotations}
+        required = {field.name: _is_required(field) for field in dataclasses.fields(cls)}
     found = tuple(
         Field(name, _stored_key(hint := annotations.get(name, Any)) or name, hint, needed)
         for name, needed in required.items()
@@ -117,6 +134,19 @@ def _declared_fields(cls: Any, known: tuple[type, ...]) -> tuple[Field, ...]:
     if len({field.key for field in found}) < len(found):
         raise UnsupportedError(f"two fields of {cls.__name__} are stored under one name")
     return found
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    missing = dataclasses.MISSING
+    return field.init and field.default is missing and field.default_factory is missing
+
+
+def _is_required_key(cls: Any, name: str, hint: Any) -> bool:
+    # `__required_keys__` is blind to qualifiers in postponed annotations.
+    qualifier = get_origin(hint.__origin__ if get_origin(hint) is Annotated else hint)
+    if qualifier in (typing.Required, typing.NotRequired):
+        return qualifier is typing.Required
+    return name in cls.__required_keys__
 
 
 def _stored_key(hint: Any) -> str | None:

@@ -32,6 +32,8 @@ class Ledger:
     absent: list[tuple[Path, Any]] = field(default_factory=list)
     """What a template has and the checkpoint lacks."""
     used: set[Path] = field(default_factory=set)
+    conversions: int = 0
+    """How many values become another type than they were saved as."""
 
     def order(self, order: Order) -> Build:
         self.orders.append(order)
@@ -43,13 +45,20 @@ class Ledger:
 
     def unexpected(self, top: Cursor) -> list[Path]:
         """Give what is stored from `top` down and has found no use."""
-        return [leaf.path for leaf in top.leaves() if leaf.path not in self.used]
+        paths = []
+        for leaf in top.leaves():
+            if leaf.path not in self.used:
+                items = [entry.path for entry in leaf.entries.values()]  # of a flat sequence
+                unused = [path for path in items if path not in self.used]
+                paths += [leaf.path] if unused == items else unused
+        return paths
 
     def absorb(self, other: "Ledger") -> None:
         self.orders += other.orders
         self.problems += other.problems
         self.absent += other.absent
         self.used |= other.used
+        self.conversions += other.conversions
 
 
 def constant(value: Any) -> Build:

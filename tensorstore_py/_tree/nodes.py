@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeAlias
 
+from tensorstore_py._errors import UnsupportedError
 from tensorstore_py.plugin import TensorRef
 
 Path: TypeAlias = tuple[Any, ...]
@@ -42,6 +43,14 @@ def dotted(path: Path) -> str:
 def shown(path: Path) -> str:
     """Give a path as messages show it."""
     return repr(dotted(path)) if path else "the top of the tree"
+
+
+def check_depth(path: Path) -> None:
+    if len(path) > MAX_DEPTH:
+        raise UnsupportedError(
+            f"the tree contains itself, or is nested more than {MAX_DEPTH} deep, under"
+            f" {shown(path[:8])}"
+        )
 
 
 def children(node: object) -> Items | None:

@@ -4,14 +4,14 @@ import inspect
 import numbers
 import os
 import typing
-from collections import abc, defaultdict, deque
+from collections import abc
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from tensorstore_py._tree import hints, records
+from tensorstore_py._tree import containers, hints, records
 from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.ledger import Build, Ledger, Order, constant
 from tensorstore_py._tree.nodes import (
@@ -26,7 +26,6 @@ from tensorstore_py._tree.nodes import (
 from tensorstore_py._tree.objects import Frameworks
 from tensorstore_py.plugin import TensorInfo, TensorRef
 
-_SEQUENCES = (list, tuple, deque, set, frozenset)
 _ALSO_ACCEPTED: dict[type, Any] = {
     bool: np.bool_,
     int: numbers.Integral,
@@ -60,12 +59,12 @@ class Rebuilder:
             return self._untyped(cursor)
         if arms := hints.arms(hint):
             return self._union(cursor, arms)
+        self.ledger.conversions += not self._was_saved_as(hint, cursor.value)
         cls = hints.class_of(hint)
         if cls is typing.Literal:
             return self._literal(cursor, hint)
         if isinstance(cls, hints.Unresolved):
-            why = f"its annotation names {cls.__name__}, which the class's module does not define"
-            return self._refuse(cursor, f"{why}; import it there, or pass it in types=")
+            return self._unresolved(cursor, cls.__name__)
         if not isinstance(cls, type):
             return self._untyped(cursor)
         if backend := self.frameworks.owner(cls):
@@ -78,22 +77,25 @@ class Rebuilder:
             return self._record(cursor, hint)
         if issubclass(cls, abc.Mapping):
             return self._mapping(cursor, hint)
-        if issubclass(cls, _SEQUENCES) or cls in (
-            abc.Sequence,
-            abc.MutableSequence,
-            abc.Set,
-            abc.Iterable,
-            abc.Collection,
-        ):
+        if containers.is_sequence(cls):
             return self._sequence(cursor, hint)
         return self._scalar(cursor, cls)
+
+    def _given_type(self, name: str) -> type | None:
+        return next((cls for cls in self.types if cls.__name__ == name), None)
+
+    def _unresolved(self, cursor: Cursor, name: str) -> Build:
+        if cls := self._given_type(name):
+            return self.build(cursor, cls)
+        why = f"its annotation names {name}, which the class's module does not define"
+        return self._refuse(cursor, f"{why}; import it there, or pass it in types=")
 
     def _untyped(self, cursor: Cursor) -> Build:
         node = cursor.value
         if isinstance(node, TensorRef):
             return self.ledger.order(Order(node.key, cursor.path))
         if isinstance(node, Record | EnumMember):
-            if cls := next((cls for cls in self.types if cls.__name__ == node.class_name), None):
+            if cls := self._given_type(node.class_name):
                 return self.build(cursor, cls)
             if isinstance(node, EnumMember):
                 return self._key(node.value, Any, cursor.path)
@@ -105,33 +107,39 @@ class Rebuilder:
             return self._mapping(cursor, abc.Mapping)
         if is_flat_sequence(node):
             return lambda: with_children(node, enumerate(node))
-        if isinstance(node, _SEQUENCES):
+        if containers.is_sequence(type(node)):
             return self._sequence(cursor, abc.Collection)
         return constant(node)
 
     def _union(self, cursor: Cursor, arms: tuple[Any, ...]) -> Build:
-        if cursor.value is not None:
+        """Take the arm that fits with the fewest conversions, and of those the first."""
+        node = cursor.value
+        if node is not None:
             arms = tuple(arm for arm in arms if arm is not type(None))
-        ranked = sorted(arms, key=lambda arm: not self._was_saved_as(arm, cursor.value))
-        if len(ranked) > 1 and not self._was_saved_as(ranked[0], cursor.value, records_only=True):
-            for arm in ranked:
-                trial = Ledger()
-                build = self.fork(trial).build(cursor, arm)
-                if not (trial.problems or trial.unexpected(cursor)):
-                    self.ledger.absorb(trial)
-                    return build
-            wanted = " | ".join(map(_hint_name, arms))
-            return self._refuse(cursor, f"expected {wanted}, found {describe(cursor.value)}")
-        return self.build(cursor, ranked[0])
-
-    def _was_saved_as(self, hint: Any, node: object, *, records_only: bool = False) -> bool:
-        hint = hints.unwrap(hint)[0]
-        cls = hints.class_of(hint)
         if isinstance(node, Record | EnumMember):
-            named = isinstance(cls, type) and cls.__name__ == node.class_name
-            return named and not (records_only and typing.get_args(hint))
-        if records_only:
-            return False
+            # Another class that happens to fit must not stand in for the one that was saved.
+            arms = tuple(arm for arm in arms if self._was_saved_as(arm, node)) or arms
+        if len(arms) == 1:
+            return self.build(cursor, arms[0])
+        fits = []
+        for arm in arms:
+            trial = Ledger()
+            build = self.fork(trial).build(cursor, arm)
+            if not (trial.problems or trial.unexpected(cursor)):
+                fits.append((trial, build))
+        if fits:
+            trial, build = min(fits, key=lambda fit: fit[0].conversions)
+            self.ledger.absorb(trial)
+            return build
+        wanted = " | ".join(map(hints.name_of, arms))
+        return self._refuse(cursor, f"expected {wanted}, found {describe(node)}")
+
+    def _was_saved_as(self, hint: Any, node: object) -> bool:
+        cls = hints.class_of(hints.unwrap(hint)[0])
+        if isinstance(node, Record) and hints.is_record(cls):
+            cls = records.subclass_named(cls, node.class_name)
+        if isinstance(node, Record | EnumMember):
+            return isinstance(cls, type) and cls.__name__ == node.class_name
         if isinstance(node, TensorRef):
             backend = self.frameworks.owner(cls)
             return backend is not None and backend.name == self.tensors[node.key].backend
@@ -156,11 +164,9 @@ class Rebuilder:
         node, cls = cursor.value, hints.class_of(hint)
         if not isinstance(node, Record | dict):
             return self._mismatch(cursor, hint)
-        if (
-            isinstance(node, Record)
-            and (found := records.subclass_named(cls, node.class_name)) is not cls
-        ):
-            hint = cls = found
+        if isinstance(node, Record) and node.class_name != cls.__name__:
+            saved = records.subclass_named(cls, node.class_name, self.types)
+            hint, cls = (hint, cls) if saved is cls else (saved, saved)
         builds = {}
         for field in hints.fields(hint, self.types):
             entry = cursor.child(field.key)
@@ -174,45 +180,20 @@ class Rebuilder:
         return lambda: records.construct(cls, _built(builds))
 
     def _mapping(self, cursor: Cursor, hint: Any) -> Build:
-        node, cls = cursor.value, hints.class_of(hint)
+        node = cursor.value
         if not isinstance(node, dict | Record):
             return self._mismatch(cursor, hint)
-        key_hint, value_hint = (*typing.get_args(hint), Any)[0], hints.item_hint(hint, None)
-        entries = cursor.entries
-        if _is_structured(value_hint) and all(
-            isinstance(e.value, TensorRef) for e in entries.values()
-        ):
-            entries = cursor.nested  # a flat file, whose structure is in its dotted names
-        items = [
-            (self._key(key, key_hint, cursor.path), self.build(entry, value_hint))
-            for key, entry in entries.items()
-        ]
-        if any(isinstance(key, EnumMember) for key in entries) and len(
-            {key() for key, _ in items}
-        ) < len(items):
-            self.ledger.refuse(
-                cursor.path, "its keys clash without their enum class; pass it in types="
-            )
-
-        def build() -> Any:
-            built = with_children(
-                node if isinstance(node, dict) else {}, [(key(), value()) for key, value in items]
-            )
-            if isinstance(built, cls):
-                return built
-            return (
-                defaultdict(_default_factory(value_hint), built)
-                if cls is defaultdict
-                else cls(built)
-            )
-
-        return build
+        value_hint = hints.item_hint(hint, None)
+        entries = cursor.nested if containers.is_flattened(cursor, value_hint) else cursor.entries
+        keys = self._keys(entries, hints.key_hint(hint), cursor.path)
+        builds = [self.build(entry, value_hint) for entry in entries.values()]
+        return lambda: containers.mapping(hint, node, zip(keys, _each(builds), strict=True))
 
     def _sequence(self, cursor: Cursor, hint: Any) -> Build:
         node, cls = cursor.value, hints.class_of(hint)
         if isinstance(node, set | frozenset):
-            builds = [self._key(member, hints.item_hint(hint, 0), cursor.path) for member in node]
-        elif (entries := _in_sequence(cursor)) is not None:
+            builds = list(map(constant, self._keys(node, hints.key_hint(hint), cursor.path)))
+        elif (entries := cursor.as_sequence()) is not None:
             builds = [
                 self.build(entry, hints.item_hint(hint, n)) for n, entry in enumerate(entries)
             ]
@@ -220,19 +201,20 @@ class Rebuilder:
             return self._untyped(cursor)
         else:
             return self._mismatch(cursor, hint)
-        arguments = typing.get_args(hint)
-        if (
-            cls is tuple
-            and arguments
-            and arguments[-1] is not Ellipsis
-            and len(arguments) != len(builds)
-        ):
-            return self._refuse(cursor, f"expected {len(arguments)} items, found {len(builds)}")
-        if isinstance(node, deque) and isinstance(node, cls):
-            return lambda: deque([build() for build in builds], node.maxlen)
-        if inspect.isabstract(cls):
-            cls = type(node) if isinstance(node, _SEQUENCES) else list
-        return lambda: cls([build() for build in builds])
+        if (length := hints.fixed_length(hint)) not in (None, len(builds)):
+            return self._refuse(cursor, f"expected {length} items, found {len(builds)}")
+        return lambda: containers.sequence(cls, node, _each(builds))
+
+    def _keys(self, stored: abc.Iterable[Any], hint: Any, path: Path) -> list[Any]:
+        """Make the keys of a mapping, or the members of a set. They hold no tensors."""
+        problems_before = len(self.ledger.problems)
+        builds = [self._key(key, hint, path) for key in stored]
+        if len(self.ledger.problems) > problems_before:
+            return []
+        keys = [build() for build in builds]
+        if len(set(keys)) < len(keys):
+            self.ledger.refuse(path, "two keys would load as one; if enums, pass them in types=")
+        return keys
 
     def _key(self, key: Any, hint: Any, path: Path) -> Build:
         if isinstance(key, str):
@@ -243,7 +225,8 @@ class Rebuilder:
         # A key has no path of its own, so what it uses must not count for the values.
         apart = Ledger()
         build = self.fork(apart).build(Cursor(key, (*path, "<key>")), hint)
-        self.ledger.problems += apart.problems
+        apart.used.clear()
+        self.ledger.absorb(apart)
         return build
 
     def _scalar(self, cursor: Cursor, cls: type) -> Build:
@@ -262,38 +245,18 @@ class Rebuilder:
         return self._mismatch(cursor, cls)
 
     def _mismatch(self, cursor: Cursor, hint: Any) -> Build:
-        return self._refuse(cursor, f"expected {_hint_name(hint)}, found {describe(cursor.value)}")
+        return self._refuse(
+            cursor, f"expected {hints.name_of(hint)}, found {describe(cursor.value)}"
+        )
 
     def _refuse(self, cursor: Cursor, why: str) -> Build:
         self.ledger.used.update(leaf.path for leaf in cursor.leaves())  # one complaint is enough
         return self.ledger.refuse(cursor.path, why)
 
 
+def _each(builds: list[Build]) -> list[Any]:
+    return [build() for build in builds]
+
+
 def _built(builds: dict[str, Build]) -> dict[str, Any]:
     return {name: build() for name, build in builds.items()}
-
-
-def _in_sequence(cursor: Cursor) -> list[Cursor] | None:
-    """Give the items of a sequence, or of dotted names numbered from zero."""
-    node = cursor.value
-    if isinstance(node, _SEQUENCES) or (isinstance(node, Record) and node.is_tuple):
-        return list(cursor.entries.values())
-    numbers = list(map(str, range(len(cursor.nested))))
-    if isinstance(node, dict) and numbers and set(numbers) == set(cursor.nested):
-        return [cursor.nested[number] for number in numbers]
-    return None
-
-
-def _is_structured(hint: Any) -> bool:
-    cls = hints.class_of(hints.unwrap(hint)[0])
-    return hints.is_record(cls) or cls in (list, tuple, dict, abc.Sequence, abc.Mapping)
-
-
-def _default_factory(value_hint: Any) -> Any:
-    cls = hints.class_of(hints.unwrap(value_hint)[0])
-    return cls if cls in (int, float, str, list, dict, set) else None
-
-
-def _hint_name(hint: Any) -> str:
-    cls = hints.class_of(hints.unwrap(hint)[0])
-    return "None" if cls is type(None) else getattr(cls, "__name__", str(hint))

@@ -12,9 +12,8 @@ from tensorstore_py._tree.nodes import EnumMember
 
 
 def construct(cls: Any, values: dict[str, Any]) -> Any:
-    if not dataclasses.is_dataclass(cls):
+    if not (isinstance(cls, type) and dataclasses.is_dataclass(cls)):
         return cls(**values)
-    assert isinstance(cls, type)
     arguments = {
         f.name: values[f.name] for f in dataclasses.fields(cls) if f.init and f.name in values
     }
@@ -44,9 +43,9 @@ def defaults_to_none(cls: Any, name: str) -> bool:
     return name in declared and declared[name].default is None
 
 
-def subclass_named(cls: type, name: str) -> type:
+def subclass_named(cls: type, name: str, given: tuple[type, ...] = ()) -> type:
     """Give the class of this name among `cls` and its loaded subclasses, or else `cls`."""
-    family = [cls]
+    family = [cls, *(each for each in given if cls in each.__mro__)]
     for member in family:
         if member.__name__ == name:
             return member

@@ -9,11 +9,12 @@ from typing import Any
 from tensorstore_py._errors import TensorStoreError, blaming
 from tensorstore_py._tree import hints
 from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.flatten import plain
 from tensorstore_py._tree.ledger import Build, Ledger, Order, constant
 from tensorstore_py._tree.nodes import (
-    MAX_DEPTH,
     PRIMITIVES,
     Path,
+    check_depth,
     children,
     describe,
     map_tensors,
@@ -34,17 +35,15 @@ class Matcher:
         self._in_place = in_place
 
     def match_top(self, target: Any, cursor: Cursor) -> Build:
-        if self._is_leaf(target):
-            return self._match(target, cursor, cursor.path)
-        build = self._branch(target, cursor, cursor.path)
-        if self._in_place and not self._changes_in_place(target):
-            why = f"a {type(target).__name__} cannot take new plain values; use a dict or a list"
-            return self._ledger.refuse(cursor.path, why)
+        match = self._match if self._is_leaf(target) else self._branch
+        build = match(target, cursor, cursor.path)
+        if self._in_place and not self._ledger.problems and not self._changes_in_place(target):
+            why = f"this {type(target).__name__} cannot be changed in place; put it in a dict"
+            return self._ledger.refuse(cursor.path, f"{why}, or use load(url)")
         return build
 
     def _match(self, target: Any, cursor: Cursor | None, path: Path, hint: Any = Any) -> Build:
-        if len(path) > MAX_DEPTH:
-            return self._ledger.refuse(path[:8], "the target contains itself, or is too deep")
+        check_depth(path)
         if backend := self._frameworks.owner(type(target)):
             return self._tensor(target, cursor, path, backend)
         if claimed := self._frameworks.stateful(target):
@@ -59,6 +58,10 @@ class Matcher:
             return constant(target)
         if not isinstance(cursor.value, TensorRef):
             return self._rebuilder.build(cursor, type(target))  # notes the mismatch
+        if cursor.path in self._ledger.used:
+            return self._ledger.refuse(
+                path, "the target has two tensors of this name; one is stored"
+            )
         self._ledger.used.add(cursor.path)
         stored = self._rebuilder.tensors[cursor.value.key].shape
         try:
@@ -105,8 +108,10 @@ class Matcher:
             self._ledger.refuse(cursor.path, problem)
         apart = Ledger()
         build = self._rebuilder.fork(apart, self._classes_in(current)).build(cursor)
-        for order in apart.orders:
-            order.backend = order.backend or backend
+        origins = {self._rebuilder.tensors[order.key].backend for order in apart.orders}
+        if backend and backend.name not in origins:  # its own state may hold others' arrays too
+            for order in apart.orders:
+                order.backend = order.backend or backend
         self._ledger.absorb(apart)
         return build
 
@@ -142,9 +147,9 @@ class Matcher:
         builds = {}
         for key, item in self._items(target) or ():
             match = self._replacement if opaque and opaque(key) else self._match
-            builds[key] = match(
-                item, cursor and cursor.child(key), (*path, key), annotations.get(key, Any)
-            )
+            stored_key = plain(key, path) if isinstance(key, Enum | tuple) else key
+            entry = cursor and cursor.child(stored_key)
+            builds[key] = match(item, entry, (*path, key), annotations.get(key, Any))
 
         def build() -> Any:
             values = {key: each() for key, each in builds.items()}
@@ -173,13 +178,15 @@ class Matcher:
 
     def _changes_in_place(self, value: Any) -> bool:
         """Whether filling `value` leaves nothing for a parent to assign."""
+        if backend := self._frameworks.owner(type(value)):
+            return backend.is_mutable(value)
         if self._is_leaf(value):
-            return self._holds_tensors(value)
+            return self._is_live(value)
         if self._frameworks.container(value) is None and (
             isinstance(value, MutableMapping | MutableSequence) or dataclasses.is_dataclass(value)
         ):
             return True
-        items = [item for _, item in self._items(value) or ()]
+        items = [item for _, item in self._items(value)]
         return all(self._holds_tensors(item) and self._changes_in_place(item) for item in items)
 
     def _is_leaf(self, value: Any) -> bool:
@@ -192,14 +199,15 @@ class Matcher:
         container = self._frameworks.container(value)
         return container.children.items() if container else items_of(value)
 
-    def _walk(self, value: Any, depth: int = 0) -> Iterator[Any]:
+    def _walk(self, value: Any, path: Path = ()) -> Iterator[Any]:
         if type(value) in PRIMITIVES:
             return
         yield value
-        if depth <= MAX_DEPTH and not self._is_live(value):
+        check_depth(path)
+        if not self._is_live(value):
             for key, item in self._items(value) or ():
-                yield from self._walk(key, depth + 1)
-                yield from self._walk(item, depth + 1)
+                yield from self._walk(key, path)
+                yield from self._walk(item, (*path, key))
             if isinstance(value, set | frozenset):
                 yield from value
 
