@@ -1,0 +1,28 @@
+"""Published weights come back bit for bit."""
+
+import pytest
+import torch
+
+from tests.support.models import GPT2, MODELS, SMOLLM2, weights
+from tests.support.values import assert_same
+
+DTYPES = {SMOLLM2: torch.bfloat16, GPT2: torch.float32}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def state(request):
+    state = weights(request.param)
+    assert {tensor.dtype for tensor in state.values()} == {DTYPES[request.param]}
+    return state
+
+
+@pytest.mark.parametrize("where", ["on_disk", "on_s3"])
+def test_a_model_round_trips(request, state, where):
+    place = request.getfixturevalue(where)
+    place.save(state, durable=False)
+    assert_same(place.load(), state)
+
+    name = max(state, key=lambda name: state[name].nbytes)
+    share = place.open().get_sharded(name, dim=1, rank=3, world_size=8)
+    assert_same(share.realize(), state[name].chunk(8, dim=1)[3])
+    place.save({})  # frees the space
