@@ -29,6 +29,10 @@ class Checkpoint(Mapping[Name, LazyTensor]):
     stands in for its name where two paths join to the same one.
     """
 
+    # A mapping compares its values, and each look-up here makes a new lazy tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def __init__(self, source: Source, backend: str | None = None, device: Any = None) -> None:
         self._source = source
         self._backend = None if backend is None else registry().backend(backend).name
@@ -120,10 +124,10 @@ class Checkpoint(Mapping[Name, LazyTensor]):
         return paths[0]
 
     def _stored_path(self, name: object) -> Any:
-        if not isinstance(name, tuple) or name in self._keys:
-            return name
+        if not isinstance(name, tuple):
+            return None
         try:
-            return plain(name, ())  # enum members are stored as stand-ins
+            return name if name in self._keys else plain(name, ())  # enums are stored as stand-ins
         except TypeError:
             return None
 

@@ -87,5 +87,5 @@ def _wish(value: object) -> Compress:
 
 def _tile(value: object) -> Shape:
     if not isinstance(value, Sequence) or isinstance(value, str) or None in value:
-        raise ArgumentError(f"a tile shape is a sequence of positive integers, not {value!r}")
+        raise ArgumentError(f"`chunks` takes sequences of positive integers, not {value!r}")
     return tuple(positive(side, "each side in `chunks`") or 1 for side in value)

@@ -51,7 +51,7 @@ def _term(item: Any) -> Any:
         return item
     try:
         array = np.asarray(item)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:  # torch raises the last
         raise IndexingError(f"cannot index with {type(item).__name__}: {error}") from error
     if array.size == 0 and not isinstance(item, np.ndarray):
         array = array.astype(np.intp)

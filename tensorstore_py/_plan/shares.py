@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from tensorstore_py._errors import ArgumentError
+from tensorstore_py._errors import ArgumentError, UnsupportedError
 from tensorstore_py._layout.grid import ceil_div
 
 
@@ -26,4 +26,4 @@ def _integer(value: Any, name: str) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        raise ArgumentError(f"{name} must be an integer, not {value!r}") from None
+        raise UnsupportedError(f"{name} must be an integer, not {value!r}") from None

@@ -45,13 +45,14 @@ def _choose_tile(shape: Shape, itemsize: int) -> Shape:
             if math.prod(sides) // sides[axis] * side * itemsize >= _MIN_TILE_BYTES:
                 sides[axis] = side
     # Leading axes shrink first: that keeps one row cheap, and runs of bytes long.
-    for axis in range(len(shape)):
-        layer_bytes = math.prod(sides) // sides[axis] * itemsize
-        limit = _MAX_TILE_BYTES // layer_bytes
+    for axis, share in enumerate(tuple(sides)):
+        layer_bytes = math.prod(sides) // share * itemsize
+        sides[axis] = _shrink(share, max(_MAX_TILE_BYTES // layer_bytes, 1))
         if axis == 0:
             rows = _MAX_ROW_COST // (math.prod(shape[1:]) * itemsize)
-            limit = min(limit, max(rows, ceil_div(_MIN_TILE_BYTES, layer_bytes)))
-        sides[axis] = _shrink(sides[axis], max(limit, 1))
+            thin = _shrink(share, max(rows, ceil_div(_MIN_TILE_BYTES, layer_bytes)))
+            if 2 * thin * layer_bytes >= _MIN_TILE_BYTES:  # a prime share may shrink much too far
+                sides[0] = min(sides[0], thin)
     return tuple(sides)
 
 
