@@ -326,3 +326,25 @@ def test_like_is_strict_unless_told(in_memory):
     assert_same(in_memory.load(like=template, strict=False), {"a": A, "c": A * 2})
     with pytest.raises(tsp.MismatchError, match="float16"):
         in_memory.load(like={"a": A.astype("float16")}, strict=False)
+
+
+def test_another_kind_of_scheduler_is_refused(in_memory):
+    optimizer, kinds = stepped_adam(layers(1, 0)), torch.optim.lr_scheduler
+    in_memory.save(kinds.StepLR(optimizer, 3))
+    target = kinds.CosineAnnealingLR(optimizer, 5)
+    assert "'T_max': missing" in refusal(in_memory, target)
+    assert not hasattr(target, "step_size")
+
+
+def test_a_scheduler_from_another_release_is_accepted(in_memory):
+    target = torch.optim.lr_scheduler.StepLR(stepped_adam(layers(1, 0)), 3)
+    public = {key: value for key, value in target.state_dict().items() if key[0] != "_"}
+    in_memory.save(public | {"verbose": False, "last_epoch": 9})
+    in_memory.load_into(target)
+    assert target.last_epoch == 9
+
+
+def test_a_sparse_tensor_that_is_not_stored_is_just_missing(in_memory):
+    in_memory.save({"w": A})
+    target = {"w": A * 0, "graph": torch.eye(2).to_sparse()}
+    assert in_memory.load_into(target, strict=False).missing == ["graph"]

@@ -274,3 +274,9 @@ def test_a_tree_that_contains_itself_is_refused(in_memory, start):
     in_memory.save([A])
     with pytest.raises(tsp.TensorStoreError, match="contains itself"):
         in_memory.load(like=loop)
+
+
+def test_a_prefix_that_spans_two_branches_is_refused(in_memory):
+    in_memory.save({"a": {"x": A}, "a.y": B})
+    with pytest.raises(KeyError, match="ambiguous"):
+        in_memory.load(prefix="a")

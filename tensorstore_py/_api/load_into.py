@@ -125,7 +125,13 @@ class _Filling:
     def covers(self, value: Any, known: Frameworks) -> bool:
         """Whether a tensor is filled under another name, as files that drop ties expect."""
         backend = known.owner(type(value))
-        return backend is not None and (backend.name, backend.identity(value)) in self.deliveries
+        if backend is None:
+            return False
+        try:
+            backend.describe(value)
+        except TypeError:  # sparse or the like, so it has no identity and was not filled
+            return False
+        return (backend.name, backend.identity(value)) in self.deliveries
 
     def _add(self, order: Order) -> str | None:
         backend, tensor = order.backend, order.template

@@ -23,13 +23,24 @@ def descend(tree: Any, prefix: str | None, url: str) -> Cursor:
         known = {".".join(dotted(leaf.path).split(".")[:depth]) for leaf in top.leaves()}
         hint = suggest(prefix, known) or f"; it has {', '.join(map(repr, sorted(known)[:5]))}"
         raise NameNotFoundError(f"{url} has nothing under the prefix {prefix!r}{hint}")
+    if branch.entries:
+        _require_one_branch(top, branch, f"{prefix.removesuffix('.')}.", url)
     return Cursor(branch.value)
 
 
+def _require_one_branch(top: Cursor, branch: Cursor, start: str, url: str) -> None:
+    inside = {leaf.path for leaf in branch.leaves()}
+    for leaf in top.leaves():
+        if leaf.path not in inside and dotted(leaf.path).startswith(start):
+            raise NameNotFoundError(
+                f"the prefix {start!r} is ambiguous in {url}: {leaf.path!r} is outside the branch"
+                f" {branch.path!r}; load without a prefix"
+            )
+
+
 def checked_types(types: Iterable[type]) -> tuple[type, ...]:
-    classes = (
-        tuple(types) if isinstance(types, Iterable) and not isinstance(types, type) else (types,)
-    )
+    is_several = isinstance(types, Iterable) and not isinstance(types, type | str)
+    classes: tuple[Any, ...] = tuple(types) if is_several else (types,)
     for cls in classes:
         if not (hints.is_record(cls) or (isinstance(cls, type) and issubclass(cls, Enum))):
             raise ArgumentError(f"types= takes dataclasses, named tuples and enums, not {cls!r}")

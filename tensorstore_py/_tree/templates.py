@@ -38,8 +38,10 @@ class Matcher:
         match = self._match if self._is_leaf(target) else self._branch
         build = match(target, cursor, cursor.path)
         if self._in_place and not self._ledger.problems and not self._changes_in_place(target):
-            why = f"this {type(target).__name__} cannot be changed in place; put it in a dict"
-            return self._ledger.refuse(cursor.path, f"{why}, or use load(url)")
+            why = (
+                f"this {type(target).__name__} cannot be changed in place; use load(url, like=...)"
+            )
+            return self._ledger.refuse(cursor.path, why)
         return build
 
     def _match(self, target: Any, cursor: Cursor | None, path: Path, hint: Any = Any) -> Build:
@@ -106,6 +108,8 @@ class Matcher:
         current = stateful.get()
         for problem in stateful.check(outline) if stateful.check else _unrelated(current, outline):
             self._ledger.refuse(cursor.path, problem)
+        if not stateful.check:
+            self._ledger.absent += [((*cursor.path, key), None) for key in _lost(current, outline)]
         apart = Ledger()
         build = self._rebuilder.fork(apart, self._classes_in(current)).build(cursor)
         origins = {self._rebuilder.tensors[order.key].backend for order in apart.orders}
@@ -217,6 +221,21 @@ class Matcher:
     def _classes_in(self, value: Any) -> tuple[type, ...]:
         classes = dict.fromkeys(map(type, self._walk(value)))
         return tuple(cls for cls in classes if issubclass(cls, Enum) or hints.is_record(cls))
+
+
+def _lost(current: Any, stored: Any) -> list[str]:
+    """Give the settings that a state lacks, if it has others instead, as another scheduler's has.
+
+    Keys that differ one way only are no such sign: states gain and lose keys between releases.
+    """
+    if not (isinstance(current, Mapping) and isinstance(stored, Mapping)):
+        return []
+    ours, theirs = _public_keys(current), _public_keys(stored)
+    return sorted(ours - theirs) if theirs - ours else []
+
+
+def _public_keys(state: Mapping[Any, Any]) -> set[str]:
+    return {key for key in state if isinstance(key, str) and not key.startswith("_")}
 
 
 def _unrelated(current: Any, stored: Any) -> list[str]:
