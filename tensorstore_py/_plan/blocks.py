@@ -70,14 +70,17 @@ class Merging(NamedTuple):
 def plan_blocks(grid: Grid, selection: Selection, merging: Merging) -> Iterable[Block]:
     """Give blocks that cover each selected element once. A shard's blocks come together."""
     is_small = math.prod(grid.tile_counts) <= _MOST_TILES_REMEMBERED
-    if is_small and all(isinstance(wanted, range) for wanted in selection):
-        return _remembered_blocks(grid, selection, merging)
+    ranges = tuple(wanted for wanted in selection if isinstance(wanted, range))
+    if is_small and len(ranges) == len(selection):
+        return _remembered_blocks(grid, ranges, merging)
     return _blocks(grid, selection, merging)
 
 
 # A model repeats a few shapes many times, and planning a small one costs as much as reading it.
 @lru_cache(maxsize=128)
-def _remembered_blocks(grid: Grid, selection: Selection, merging: Merging) -> tuple[Block, ...]:
+def _remembered_blocks(
+    grid: Grid, selection: tuple[range, ...], merging: Merging
+) -> tuple[Block, ...]:
     return tuple(_blocks(grid, selection, merging))
 
 

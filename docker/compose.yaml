@@ -1,0 +1,15 @@
+# Test servers, for machines that cannot start them from PATH or conda-forge:
+#
+#   docker compose -f docker/compose.yaml up -d
+#   TSP_TEST_S3_ENDPOINT=http://127.0.0.1:9000 make test
+services:
+  minio:
+    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+    command: server /data
+    environment:
+      MINIO_ROOT_USER: tensorstore
+      MINIO_ROOT_PASSWORD: tensorstore-secret
+      MINIO_BROWSER: "off"
+      MINIO_UPDATE: "off"
+    ports:
+      - "127.0.0.1:9000:9000"
