@@ -148,3 +148,10 @@ def test_a_tiny_budget_rearranges_and_casts_in_bands(shape, data):
         assert_same(place.load(dtype="float64", memory_budget=1)["w"], array.astype("float64"))
         lazy, expected = indexed_alike(data, place.open()["w"][::-1], array[::-1])
         assert_same(lazy.numpy(memory_budget=1), expected)
+
+        lazy, expected = place.open()["w"], array
+        for axis in data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)):
+            positions = np.random.default_rng(axis).integers(shape[axis], size=shape[axis])
+            index = (slice(None),) * axis + (positions,)
+            lazy, expected = lazy[index], expected[index]
+        assert_same(lazy.numpy(memory_budget=1), expected)

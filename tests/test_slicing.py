@@ -168,8 +168,7 @@ def test_a_missing_tensor_is_a_key_error(checkpoint, name):
 
 
 def test_checkpoints_compare_and_hash_by_identity(checkpoint):
-    assert checkpoint in [checkpoint]
-    assert checkpoint == checkpoint  # noqa: PLR0124
+    assert checkpoint == checkpoint
     assert len({checkpoint, checkpoint}) == 1
 
 
@@ -211,3 +210,13 @@ def test_only_touched_tiles_are_fetched(counted_s3, on_s3, s3_proxy, codec):
         assert traffic == []
         assert_gives(view, matrix[index])
         assert round(traffic.downloaded / tile_bytes) == tiles, index
+
+
+def test_shuffled_rows_beyond_the_budget_do_not_fetch_tiles_over_and_over(
+    counted_s3, on_s3, s3_proxy
+):
+    matrix, rows = random_array((2048, 256), "float32"), np.random.default_rng(0).permutation(2048)
+    on_s3.save({"w": matrix}, chunks=(16, 256))
+    traffic = s3_proxy.record()
+    assert_same(counted_s3.open()["w"][rows].numpy(memory_budget=2 << 20), matrix[rows])
+    assert traffic.downloaded < 1.1 * matrix.nbytes

@@ -89,11 +89,11 @@ def test_signed_zeros(in_memory, make):
     assert_same(in_memory.load(), tree)
 
 
-@both_frameworks
+@pytest.mark.parametrize("full", [np.full, torch.full], ids=["numpy", "torch"])
 @pytest.mark.parametrize("codec", ["none", "zstd"])
-def test_scalar_and_empty_shapes(place, make, codec):
+def test_scalar_and_empty_shapes(place, full, codec):
     shapes = [(), (0,), (4, 0), (0, 4), (2, 0, 3), (1,), (1, 1)]
-    tree = [make(np.full(shape, 7, dtype)) for shape in shapes for dtype in ("f4", "i1")]
+    tree = [full(shape, value) for shape in shapes for value in (7.5, 7, True)]
     place.save(tree, compression=codec)
     assert_same(place.load(), tree)
 

@@ -6,19 +6,20 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorstore_py._dtypes import Array, DType, Shape, cast_into
+from tensorstore_py._dtypes import Array, DType, Shape, as_bits, cast_into
 from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._errors import blaming
-from tensorstore_py._plan.view import View, bands
+from tensorstore_py._plan.view import View
 from tensorstore_py.plugin import ReadRequest, Source, Task, TensorInfo
 from tensorstore_py.plugin._source import usable_cores
 
 # Of the memory budget, a quarter holds values that await rearranging or casting.
 _STAGING_SHARE = 4
-_BANDS_PER_WAVE = 4
+_PARTS_PER_WAVE = 4
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -67,6 +68,14 @@ class Reading:
 Fill = tuple[Reading, Array]
 
 
+class _Part(NamedTuple):
+    """A reading that is rearranged or cast on its way to `out[where]`."""
+
+    reading: Reading
+    out: Array
+    where: tuple[Any, ...]
+
+
 def fill_arrays(fills: Iterable[Fill], limits: Limits) -> None:
     direct: list[Fill] = []
     staged: list[Fill] = []
@@ -104,35 +113,39 @@ def _read(requests: Sequence[tuple[Source, ReadRequest]], limits: Limits) -> Non
     run_tasks(itertools.chain.from_iterable(plans), limits)
 
 
-def _waves(staged: list[Fill], wave_bytes: int) -> Iterator[list[Fill]]:
-    wave: list[Fill] = []
+def _waves(staged: list[Fill], wave_bytes: int) -> Iterator[list[_Part]]:
+    wave: list[_Part] = []
     held = 0
     for reading, out in staged:
         widest = max(dtype.itemsize for dtype in (reading.stored.dtype, *reading.casts))
-        for band in bands(out.shape, max(wave_bytes // _BANDS_PER_WAVE // widest, 1 << 12)):
-            size = out[band].size * widest
+        for index in reading.view.parts(max(wave_bytes // _PARTS_PER_WAVE // widest, 1 << 12)):
+            view = reading.view[index]
+            size = math.prod(view.shape) * widest
             if wave and held + size > wave_bytes:
                 yield wave
                 wave, held = [], 0
-            wave.append((reading.viewed(reading.view[band]), out[band]))
+            wave.append(_Part(reading.viewed(view), out, index))
             held += size
     yield wave
 
 
-def _read_staged(wave: list[Fill], also: list[tuple[Source, ReadRequest]], limits: Limits) -> None:
-    requests = [(reading.source, _request(reading, None)) for reading, _ in wave]
+def _read_staged(wave: list[_Part], also: list[tuple[Source, ReadRequest]], limits: Limits) -> None:
+    requests = [(part.reading.source, _request(part.reading, None)) for part in wave]
     _read(also + requests, limits)
     finishing = (
-        Task(partial(_finish, reading, request.out, out), 2 * max(out.nbytes, request.out.nbytes))
-        for (reading, out), (_, request) in zip(wave, requests, strict=True)
+        Task(partial(_finish, part, request.out), 2 * max(part.reading.nbytes, request.out.nbytes))
+        for part, (_, request) in zip(wave, requests, strict=True)
     )
     run_tasks(finishing, Limits(min(limits.concurrency, usable_cores()), limits.memory))
 
 
-def _finish(reading: Reading, selected: Array, out: Array) -> None:
-    values = reading.view.arrange(selected)
+def _finish(part: _Part, selected: Array) -> None:
+    reading, out, where = part
+    values, target = reading.view.arrange(selected), out[where]
     with blaming(reading.subject):
         for dtype in reading.casts[:-1]:
             values, before = np.empty(values.shape, dtype), values
             cast_into(values, before)
-        cast_into(out, values)
+        cast_into(target, values)
+    if any(isinstance(term, np.ndarray) for term in where):  # then `target` is a copy
+        as_bits(out)[where] = as_bits(target)

@@ -90,6 +90,21 @@ class View:
         long_axes = [axis for axis, size in zip(self.axes, self.shape, strict=True) if size > 1]
         return long_axes == sorted(long_axes) and all(map(_is_ascending, self.picks))
 
+    def parts(self, max_elements: int) -> Iterator[tuple[Any, ...]]:
+        """Give indices that cut the result in parts, each from one region of the stored tensor."""
+        # Cut as it stands, a shuffled axis would have every part fetch the same tiles again.
+        orders = (
+            (axis, np.argsort(pick))
+            for axis, pick in enumerate(self.picks[axis.pick] for axis in self.axes)
+            if isinstance(pick, np.ndarray) and pick.ndim == 1 and not _is_ascending(pick)
+        )
+        axis, order = next(orders, (0, None))
+        for band in bands(self.shape, max_elements):
+            if order is None or band == (Ellipsis,) or axis >= len(band):
+                yield band
+            else:
+                yield (*band[:axis], order[band[axis]], *band[axis + 1 :])
+
     def arrange(self, selected: Array) -> Array:
         """Make the result from the elements of `selection()`."""
         values = selected.reshape(selected.shape + (1,) * (len(self.picks) - self.stored_ndim))
