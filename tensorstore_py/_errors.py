@@ -108,5 +108,6 @@ def add_context(error: TensorStoreError, *, before: str = "", after: str = "") -
     """Extend the message of an error in flight, keeping its type and its cause."""
     if isinstance(error, OSError) and error.strerror is not None:
         error.strerror = f"{before}{error.strerror}{after}"
+        error.args = (error.errno, error.strerror)  # what a pickle keeps
     else:
         error.args = (f"{before}{error.args[0]}{after}", *error.args[1:])

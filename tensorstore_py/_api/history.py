@@ -2,7 +2,7 @@
 
 from tensorstore_py._api.opening import StorageOptions, Url
 from tensorstore_py._engine import roots
-from tensorstore_py._errors import NotFoundError
+from tensorstore_py._errors import ArgumentError, NotFoundError
 from tensorstore_py.plugin import Location, Probe
 from tensorstore_py.plugin._source import Version
 
@@ -13,5 +13,7 @@ def history(url: Url, *, storage_options: StorageOptions = None) -> list[Version
     document = roots.our_document(Probe(location))
     if document is None:
         raise NotFoundError(f"there is no checkpoint with versions at {location.url}")
+    if document.kind != "root":
+        raise ArgumentError(f"{location.url} is one {document.kind}; pass the checkpoint's own URL")
     entries = roots.as_root(document, location).versions
     return [roots.version_of(entry, location / entry.id) for entry in entries]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tensorstore_py._engine import roots
 from tensorstore_py._errors import ExistsError, StorageError, TensorStoreError, add_context
 from tensorstore_py._layout.documents import DOCUMENT_NAME
+from tensorstore_py._layout.names import is_version_id
 from tensorstore_py._layout.root import Root, VersionEntry
 from tensorstore_py.plugin import Location, Probe
 
@@ -40,10 +41,11 @@ class Commit:
 
     def run(self, write_version: Callable[[], None]) -> None:
         """Have the version written to `folder`, and make it current."""
-        self._check_slot(self._claim())
+        claimed = self._claim()
+        self._check_slot(claimed)
         try:
             write_version()
-            dropped = self._publish()
+            dropped = self._publish(claimed)
         except BaseException:
             # A swap that was sent may yet land, and must then find its data.
             if not self._swap_sent:
@@ -61,9 +63,13 @@ class Commit:
             raise ExistsError(f"{checkpoint.url} holds Zarr data from another tool; save elsewhere")
         if probe.head is not None:
             raise ExistsError(f"{checkpoint.url} is a file, and a checkpoint is a folder")
-        if self._swap(Root(), None):
-            return Root()
-        return roots.read_for_swap(checkpoint)[0]
+        if any(map(is_version_id, checkpoint.url.split("/"))):
+            raise ExistsError(
+                f"{checkpoint.url} lies in a version's folder, which a later save may delete;"
+                " save elsewhere"
+            )
+        empty = Root()
+        return empty if self._swap(empty, None) else roots.read_for_swap(checkpoint)[0]
 
     def _check_slot(self, root: Root) -> None:
         if not self._policy.overwrite and any(map(self._entry.takes_slot_of, root.versions)):
@@ -71,11 +77,13 @@ class Commit:
             slot = "an untagged version" if tag is None else f"a version tagged {tag!r}"
             raise ExistsError(f"{self._checkpoint.url} already has {slot}, and overwrite=False")
 
-    def _publish(self) -> list[str]:
+    def _publish(self, claimed: Root) -> list[str]:
         """Swap the root until it has our version. Give the versions that this dropped."""
         root, token = roots.read_for_swap(self._checkpoint)
         failures = 0
         for race in range(_MAX_RACES):
+            if root.identity != claimed.identity:  # some of our objects may have gone with it
+                raise StorageError(f"{self._checkpoint.url} was deleted during the save")
             self._check_slot(root)
             new_root = root.with_version(self._entry, self._policy.keep)
             dropped = [old.id for old in root.versions if not new_root.names(old.id)]
@@ -90,20 +98,26 @@ class Commit:
             # Even a refusal may be the answer to a client's retry of a swap that succeeded.
             root, token = self._read_after_swap(root)
             if self._entry.id in root.commits:
+                if self._policy.durable:
+                    self._checkpoint.sync()  # this may be the step at which the swap failed
                 return [old for old in dropped if not root.names(old)]
             if failure is not None and failures == _MAX_FAILED_SWAPS:
+                add_context(failure, after=self._doubt)
                 raise failure
         raise StorageError(f"cannot commit to {self._checkpoint.url}: too many competing saves")
 
+    @property
+    def _doubt(self) -> str:
+        return f"; the save of {self.folder.url} may or may not have been committed"
+
     def _read_after_swap(self, before: Root) -> tuple[Root, object]:
-        doubt = f"; the save of {self.folder.url} may or may not have been committed"
         try:
             root, token = roots.read_for_swap(self._checkpoint)
         except TensorStoreError as error:
-            add_context(error, after=doubt)
+            add_context(error, after=self._doubt)
             raise
         if self._entry.id not in root.commits and not root.remembers_all_since(before):
-            raise StorageError(f"{self._checkpoint.url} changed too often to follow{doubt}")
+            raise StorageError(f"{self._checkpoint.url} changed too often to follow{self._doubt}")
         return root, token
 
     def _swap(self, root: Root, token: object) -> bool:

@@ -40,7 +40,7 @@ def _salvage(probe: Probe) -> str:
 def as_root(document: Document, location: Location) -> Root:
     if document.kind != "root":
         raise ExistsError(
-            f"{location.url} is a {document.kind} inside a checkpoint, and is never changed;"
+            f"{location.url} is one {document.kind} of a checkpoint, and is never changed;"
             " use the URL of the checkpoint itself"
         )
     with parsing((location / DOCUMENT_NAME).url):

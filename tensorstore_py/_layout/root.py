@@ -1,6 +1,7 @@
 """The root document: which versions a checkpoint has. Replacing it commits a save."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
 
@@ -54,6 +55,8 @@ class Root:
     """Oldest first; the last is current."""
     commits: tuple[str, ...] = ()
     """The ids of the latest commits, by which a writer recognises its own."""
+    identity: str = field(default_factory=lambda: secrets.token_hex(8))
+    """Never changes, so a writer can tell a checkpoint from a later one at the same URL."""
 
     def with_version(self, new: VersionEntry, keep: int | None) -> "Root":
         versions = [old for old in self.versions if not new.takes_slot_of(old)] + [new]
@@ -61,7 +64,7 @@ class Root:
             expired = {entry.id for entry in [v for v in versions if v.rotating][:-keep]}
             versions = [entry for entry in versions if entry.id not in expired]
         commits = (*self.commits, new.id)[-_COMMITS_REMEMBERED:]
-        return Root(self.sequence + 1, tuple(versions), commits)
+        return Root(self.sequence + 1, tuple(versions), commits, self.identity)
 
     def names(self, version_id: str) -> bool:
         return any(entry.id == version_id for entry in self.versions)
@@ -71,6 +74,7 @@ class Root:
 
     def encode(self) -> bytes:
         ours = {
+            "identity": self.identity,
             "sequence": self.sequence,
             "current": self.versions[-1].id if self.versions else None,
             "versions": [entry.to_json() for entry in self.versions],
@@ -81,4 +85,7 @@ class Root:
     @classmethod
     def from_json(cls, ours: dict[str, Any]) -> Self:
         versions = tuple(map(VersionEntry.from_json, ours["versions"]))
-        return cls(natural(ours["sequence"]), versions, tuple(map(str, ours["commits"])))
+        if ours["current"] != (versions[-1].id if versions else None):
+            raise ValueError("the current version is not the last one")
+        commits = tuple(map(str, ours["commits"]))
+        return cls(natural(ours["sequence"]), versions, commits, str(ours["identity"]))

@@ -1,5 +1,6 @@
 """A store over any fsspec filesystem."""
 
+import os
 import threading
 from contextlib import suppress
 from typing import Any
@@ -10,18 +11,27 @@ from tensorstore_py.plugin._transport import Bytes
 _swap_lock = threading.Lock()
 
 
+def _renew_swap_lock() -> None:
+    global _swap_lock  # noqa: PLW0603
+    _swap_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):  # a child has no thread to release a lock that was held
+    os.register_at_fork(after_in_child=_renew_swap_lock)
+
+
 class FsspecStore(Store):
     """Asks only what every filesystem can do, so swaps are atomic within one process only."""
 
     concurrency = 16
 
-    def __init__(self, filesystem: Any, chain: tuple[str, str] = ("", "")) -> None:
+    def __init__(self, filesystem: Any, chain: str = "") -> None:
         self.filesystem = filesystem
         self._chain = chain
-        """What a chained URL has before and after the link that holds the path."""
+        """What a chained URL has after its first link, which holds the path."""
 
     def url(self, path: str) -> str:
-        return str(self.filesystem.unstrip_protocol(path)).join(self._chain)
+        return f"{self.filesystem.unstrip_protocol(path)}{self._chain}"
 
     def read(self, path: str, start: int, stop: int | None) -> Bytes:
         try:

@@ -7,9 +7,11 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from io import FileIO
+from pathlib import Path
 from typing import Any
 
 from tensorstore_py._engine.buffers import BLOCK_BYTES
+from tensorstore_py._errors import ArgumentError
 from tensorstore_py.plugin import Store, Transport
 from tensorstore_py.plugin._source import usable_cores
 from tensorstore_py.plugin._transport import Bytes
@@ -26,17 +28,15 @@ class LocalTransport(Transport):
 
     def connect(self, url: str, storage_options: Mapping[str, Any]) -> tuple[Store, str] | None:
         if _COLLAPSED_URL.match(url):
-            raise ValueError("this URL has lost a slash, as pathlib.Path does; pass it as a string")
+            raise ArgumentError("the URL has lost a slash, as in a pathlib.Path; pass a string")
         if prefix := _LOCAL_PREFIX.match(url):
             url = url[prefix.end() :]
+            if not url:
+                raise ArgumentError(f"{prefix[0]} names no folder")
         elif _REMOTE.match(url):
             return None
         # Not `abspath`, which would cancel a `..` against a symbolic link.
-        path = os.path.join(os.getcwd(), os.path.expanduser(url))
-        parts = path.replace(os.sep, "/").split("/")
-        return LocalStore(), "/".join(
-            [parts[0], *(p for p in parts[1:] if p not in ("", "."))]
-        ) or "/"
+        return LocalStore(), Path(os.path.expanduser(url)).absolute().as_posix()
 
 
 class LocalStore(Store):

@@ -22,7 +22,7 @@ class S3Store(FsspecStore):
         config = {"max_pool_connections": 2 * _CONCURRENCY, **(options.get("config_kwargs") or {})}
         # Signing a payload costs a SHA-256 of it; botocore sends a cheap CRC either way.
         config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
-        return {**options, "config_kwargs": config}
+        return {"use_listings_cache": False, **options, "config_kwargs": config}
 
     def read(self, path: str, start: int, stop: int | None) -> Bytes:
         if "/" not in path.strip("/"):

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, Self, TypeVar
 
 from tensorstore_py._errors import (
@@ -21,6 +23,11 @@ from tensorstore_py.plugin._transport import Bytes, Store
 _T = TypeVar("_T")
 
 MAX_DOCUMENT_BYTES = 1 << 30
+
+# Storage clients import this, which fails once the main thread has ended: too soon for a
+# first save from `atexit`.
+with suppress(RuntimeError):
+    import_module("concurrent.futures.thread")
 
 
 class _Connection:
@@ -51,7 +58,7 @@ class _Connection:
     def explain(self, error: Exception, action: str) -> TensorStoreError:
         """Turn whatever a store raised into one of our errors."""
         said = str(error) or type(error).__name__
-        message = f"cannot {action}: {scrub(said, self.storage_options)}"
+        message = f"cannot {action}: {self._scrub(said)}"
         explained: TensorStoreError
         if isinstance(error, FileNotFoundError):
             explained = NotFoundError(f"cannot {action}: it does not exist")
@@ -67,10 +74,13 @@ class _Connection:
         explained.__cause__ = None if self._leaks(error) else error
         return explained
 
+    def _scrub(self, text: str) -> str:
+        return scrub(text, self.url, self.storage_options)
+
     def _leaks(self, error: BaseException | None) -> bool:
         seen = set()
         while error is not None and id(error) not in seen:
-            if scrub(str(error), self.storage_options) != str(error):
+            if self._scrub(str(error)) != str(error):
                 return True
             seen.add(id(error))
             error = error.__cause__ or error.__context__
@@ -93,7 +103,8 @@ class Location:
         if not isinstance(storage_options, Mapping | None):
             kind = type(storage_options).__name__
             raise UnsupportedError(f"storage_options must be a mapping, not {kind}")
-        connection = _Connection(text, dict(storage_options or {}))
+        own_options = getattr(url, "storage_options", {})  # as a UPath has
+        connection = _Connection(text, {**own_options, **(storage_options or {})})
         try:
             path = connection.open()
         except TensorStoreError:

@@ -34,6 +34,8 @@ class Proxy(ThreadingHTTPServer):
         self.traffic = Traffic()
         self.before_request = lambda method, path: None
         """Called on the request's own thread, so it may hold the request up."""
+        self.loses_reply = lambda method, path: False
+        """Asked once the server has answered. If true, the client is cut off instead."""
 
     def record(self):
         """Start a new count."""
@@ -68,6 +70,9 @@ class _Handler(BaseHTTPRequestHandler):
             upstream.close()
         exchange = Exchange(self.command, unquote(self.path), len(body), len(content))
         self.server.traffic.append(exchange)
+        if self.server.loses_reply(self.command, self.path):
+            self.close_connection = True
+            return
         self.send_response_only(reply.status)
         for name, value in reply.getheaders():
             if name.lower() not in ("transfer-encoding", "connection", "content-length"):

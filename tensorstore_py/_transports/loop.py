@@ -1,0 +1,34 @@
+"""The event loop for our S3 clients. Unlike fsspec's, it still works at interpreter exit."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def run_in_executor(  # type: ignore[override]
+        self, executor: Any, func: Callable[..., Any], *args: Any
+    ) -> asyncio.Future[Any]:
+        try:
+            return super().run_in_executor(executor, func, *args)
+        except RuntimeError:  # thread pools close as the main thread ends, before a last save
+            future = self.create_future()
+            try:
+                future.set_result(func(*args))
+            except Exception as error:
+                future.set_exception(error)
+            return future
+
+
+def io_loop() -> asyncio.AbstractEventLoop:
+    return _loop_of(os.getpid())  # a forked child lacks the thread that ran its parent's
+
+
+@cache
+def _loop_of(pid: int) -> _Loop:
+    loop = _Loop()
+    threading.Thread(target=loop.run_forever, name="tensorstore_py.io", daemon=True).start()
+    return loop
