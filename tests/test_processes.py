@@ -88,11 +88,15 @@ def test_a_child_leaves_its_parents_connections_working(counted_s3, s3_proxy):
     counted_s3.save({"w": MATRIX[0]})
     handles = [counted_s3.open()]
 
-    def drop_the_inherited_client():
+    async def drop_the_inherited_client():
+        gc.disable()
         handles[0] = counted_s3.open()
-        gc.collect()
+        gc.collect()  # s3fs closes a client on whichever loop is running when it is collected
+        await asyncio.gather(
+            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+        )
 
-    in_a_fork(drop_the_inherited_client)
+    in_a_fork(lambda: asyncio.run(drop_the_inherited_client()))
     traffic = s3_proxy.record()
     assert_same(handles[0]["w"].numpy(), MATRIX[0])
     assert len(traffic) == 1  # one whose reply goes unheard is sent again

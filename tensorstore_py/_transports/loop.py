@@ -1,11 +1,16 @@
-"""The event loop for our S3 clients. Unlike fsspec's, it still works at interpreter exit."""
+"""The event loop for our S3 clients. Unlike fsspec's, it outlasts a fork and the main thread."""
 
 import asyncio
 import os
+import selectors
 import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
+
+# A forked child shares its parent's epoll set. On closing the connections that it inherited,
+# it would take them out of that set, and the parent's next requests would hang.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -29,6 +34,6 @@ def io_loop() -> asyncio.AbstractEventLoop:
 
 @cache
 def _loop_of(pid: int) -> _Loop:
-    loop = _Loop()
+    loop = _Loop(_Selector())
     threading.Thread(target=loop.run_forever, name="tensorstore_py.io", daemon=True).start()
     return loop
