@@ -49,6 +49,8 @@ class S3Store(FsspecStore):
 
     def swap(self, path: str, data: bytes, token: object, *, durable: bool) -> bool:
         condition = {"mode": "create"} if token is None else {"IfMatch": token}
+        events = self.filesystem.connect().meta.events
+        events.register("before-sign.s3.PutObject", _send_body_at_once, unique_id=__name__)
         try:
             # s3fs drops the condition from a multipart upload, so this must stay one request.
             self._put(path, data, chunksize=max(len(data), 5 << 20), **condition)
@@ -74,6 +76,13 @@ class S3Store(FsspecStore):
     def _put(self, path: str, data: bytes | bytearray, **options: Any) -> None:
         with _clear_errors(path):
             self.filesystem.pipe_file(path, data, **options)
+
+
+def _send_body_at_once(request: Any, **_: Any) -> None:
+    # With `Expect: 100-continue`, a refused swap's body is never sent. The server then takes
+    # the connection's next request for that body, and the request hangs until it times out.
+    if "If-Match" in request.headers or "If-None-Match" in request.headers:
+        del request.headers["Expect"]
 
 
 def _error_code(error: BaseException | None) -> str | None:
