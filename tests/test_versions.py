@@ -249,7 +249,7 @@ def test_a_refused_swap_leaves_its_connection_usable(on_s3):
     sent = []
     events = root.store.filesystem.s3.meta.events
     events.register("before-send.s3", lambda request, **_: sent.append(request.method))
-    assert not root.swap(content, '"stale"', durable=True)
+    assert not root.swap(bytes(8192), '"stale"', durable=True)
     assert root.read_document() == content
     assert sent == ["PUT", "GET"]  # a request that hangs is sent again
 
