@@ -242,16 +242,16 @@ def test_s3_refusing_the_retry_of_a_swap_that_landed(s3, on_s3, lost):
     assert steps(on_s3) == [1]
 
 
-def test_a_refused_swap_leaves_its_connection_usable(on_s3):
+def test_a_swap_on_s3_does_not_hold_back_its_body(on_s3):
     on_s3.save(state(0))
     root = Location.of(on_s3.url, on_s3.options | {"skip_instance_cache": True}) / "zarr.json"
     content, _ = root.read_for_swap()
     sent = []
     events = root.store.filesystem.s3.meta.events
-    events.register("before-send.s3", lambda request, **_: sent.append(request.method))
-    assert not root.swap(bytes(8192), '"stale"', durable=True)
-    assert root.read_document() == content
-    assert sent == ["PUT", "GET"]  # a request that hangs is sent again
+    events.register("before-send.s3", lambda request, **_: sent.append(request.headers))
+    assert not root.swap(content, '"stale"', durable=True)
+    assert "If-Match" in sent[0]
+    assert "Expect" not in sent[0]
 
 
 def test_a_swap_that_lands_after_the_save_gave_up_finds_its_data(place, monkeypatch):

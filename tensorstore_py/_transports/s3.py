@@ -79,8 +79,8 @@ class S3Store(FsspecStore):
 
 
 def _send_body_at_once(request: Any, **_: Any) -> None:
-    # With `Expect: 100-continue`, a refused swap's body is never sent. The server then takes
-    # the connection's next request for that body, and the request hangs until it times out.
+    # With `Expect: 100-continue`, MinIO refuses a swap before its body is sent, and a later
+    # request can then hang until it times out.
     if "If-Match" in request.headers or "If-None-Match" in request.headers:
         del request.headers["Expect"]
 
