@@ -34,7 +34,7 @@ class Reading:
 
     @classmethod
     def whole(cls, source: Source, key: str, name: str) -> "Reading":
-        return cls(source, key, name, View.whole(source.tensors[key].shape))
+        return cls(source, key, name, View.whole(tuple(source.tensors[key].shape)))
 
     @property
     def stored(self) -> TensorInfo:

@@ -13,6 +13,7 @@ from tensorstore_py._dtypes import DTYPES, Array, DType, as_bits, boxed
 from tensorstore_py.plugin import Backend, Stateful, TensorInfo
 
 
+@cache
 def _torch() -> Any:
     return import_module("torch")
 
@@ -39,7 +40,7 @@ class _Memory:
 
     def __init__(self, tensor: Any) -> None:
         size = tensor.element_size()
-        self._keep_alive = tensor.detach()
+        self._keep_alive = tensor.untyped_storage()
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),

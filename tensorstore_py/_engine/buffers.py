@@ -23,7 +23,7 @@ class BufferPool:
             buffer = self._free.pop()
         except IndexError:
             buffer = np.empty(size, np.uint8)
-        if len(buffer) < size:
+        if not size <= len(buffer) <= 2 * size:  # the budget charges a task twice its size
             buffer = np.empty(size, np.uint8)
         try:
             yield buffer[:size].data

@@ -1,7 +1,9 @@
 """A stored array, and the Zarr metadata that describes it."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from tensorstore_py import _dtypes
@@ -83,7 +85,7 @@ def from_node(node: dict[str, Any]) -> StoredArray:
         grid,
         _dtypes.from_stored_name(node["data_type"]),
         Compression(**compressors[0]) if compressors else None,
-        int.from_bytes(bytes.fromhex(ours["identity"])[:8]),
+        _identity(node),
     )
     if len(grid.shape) != len(tile) or sorted(grid.order) != list(range(len(tile))):
         raise ValueError("an array's shape, tiles and tile order disagree")
@@ -94,6 +96,23 @@ def from_node(node: dict[str, Any]) -> StoredArray:
     return array
 
 
+def from_nodes(nodes: Iterable[dict[str, Any]]) -> Iterator[StoredArray]:
+    """Do `from_node` on each, quickly where arrays differ only in identity, as most do."""
+    latest: dict[tuple[Any, ...], tuple[object, StoredArray]] = {}
+    for node in nodes:
+        kind = node["data_type"], *node["shape"]
+        layout = node | {"attributes": node["attributes"][OURS]["tile_order"]}
+        if kind not in latest or latest[kind][0] != layout:
+            latest[kind] = layout, from_node(node)
+        twin = latest[kind][1]
+        yield StoredArray(twin.grid, twin.dtype, twin.compression, _identity(node))
+
+
+def _identity(node: dict[str, Any]) -> int:
+    return int.from_bytes(bytes.fromhex(node["attributes"][OURS]["identity"])[:8])
+
+
+@cache
 def _fill_value(dtype: DType) -> object:
     if dtype.kind == "b":
         return False

@@ -18,6 +18,7 @@ Kind = Literal["root", "version", "array"]
 
 _SEAL_START = b'{"attributes":{"tensorstore_py.crc32c":"'
 _SEAL_END = len(_SEAL_START) + 8
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
 _BODY_START = b'{"attributes":{'
 # Either mark is enough, so that damage to one cannot pass our data to a lenient reader.
 _MARKS = (b'"tensorstore_py.crc32c":', b'"tensorstore_py":')
@@ -43,7 +44,7 @@ def zarr_node(kind: Kind, ours: dict[str, Any], **members: Any) -> dict[str, Any
 
 def seal(node: dict[str, Any]) -> bytes:
     """Serialise a node from `zarr_node`, led by the checksum of all that follows it."""
-    body = json.dumps(node, separators=(",", ":"), allow_nan=False).encode()
+    body = _ENCODER.encode(node).encode()
     rest = b'",' + body.removeprefix(_BODY_START)
     return b"%s%08x%s" % (_SEAL_START, crc32c(rest), rest)
 

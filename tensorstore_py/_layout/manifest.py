@@ -40,13 +40,14 @@ class Manifest:
     @classmethod
     def from_document(cls, document: Document) -> Self:
         ours, nodes = document.ours, document.node["consolidated_metadata"]["metadata"]
+        parsed = arrays.from_nodes(nodes[name] for name in ours["tensors"])
         tensors = {
             name: StoredTensor(
-                arrays.from_node(nodes[name]),
+                array,
                 optional_text(origin["backend"]),
                 optional_text(origin.get("variant")),
             )
-            for name, origin in ours["tensors"].items()
+            for (name, origin), array in zip(ours["tensors"].items(), parsed, strict=True)
         }
         return cls(VersionEntry.from_json(ours["version"]), tensors, ours["tree"], ours["metadata"])
 

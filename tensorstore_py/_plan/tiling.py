@@ -7,7 +7,7 @@ from tensorstore_py._dtypes import Shape
 from tensorstore_py._layout.grid import Grid, ceil_div
 
 _SHARES = 8
-_MIN_TILE_BYTES = 8 << 10
+_MIN_TILE_BYTES = 32 << 10
 _MAX_TILE_BYTES = 256 << 10
 _MAX_ROW_COST = _SHARES * _MAX_TILE_BYTES
 _MAX_SHARD_BYTES = 16 << 20
@@ -39,8 +39,10 @@ def choose_grid(shape: Shape, itemsize: int, tile: Shape | None = None) -> Grid:
 
 def _choose_tile(shape: Shape, itemsize: int) -> Shape:
     sides = list(shape)
-    for parts in (2, 4, _SHARES):
-        for axis, length in enumerate(shape):
+    is_small = math.prod(shape) * itemsize <= _SHARES * _MAX_TILE_BYTES
+    # A small array's columns would be fetched in one request anyway, so only its rows are cut.
+    for axis, length in enumerate(shape[:1] if is_small else shape):
+        for parts in (2, 4, _SHARES):
             side = _share_length(length, parts)
             if math.prod(sides) // sides[axis] * side * itemsize >= _MIN_TILE_BYTES:
                 sides[axis] = side

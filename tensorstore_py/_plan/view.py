@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ class _Axis(NamedTuple):
     """Which of that pick's dimensions: an index array may have several."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class View:
     stored_ndim: int
     picks: tuple[range | Array, ...]
@@ -27,12 +28,13 @@ class View:
     axes: tuple[_Axis, ...]
     """The result's axes. A pick's dimension that is not among them has length one."""
 
-    @classmethod
-    def whole(cls, shape: Shape) -> Self:
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def whole(shape: Shape) -> "View":
         axes = tuple(_Axis(pick, 0) for pick in range(len(shape)))
-        return cls(len(shape), tuple(map(range, shape)), axes)
+        return View(len(shape), tuple(map(range, shape)), axes)
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return tuple(_shape(self.picks[pick])[dimension] for pick, dimension in self.axes)
 

@@ -73,16 +73,14 @@ class LocalStore(Store):
         self.write_parts(path, [data])
 
     def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
+        descriptor = _create(path)
         try:
-            file = FileIO(path, "w")
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            file = FileIO(path, "w")
-        with file:
             for part in parts:
                 rest = memoryview(part)
                 while rest:
-                    rest = rest[file.write(rest) :]
+                    rest = rest[os.write(descriptor, rest) :]
+        finally:
+            os.close(descriptor)
 
     def read_for_swap(self, path: str) -> tuple[Bytes, object]:
         data = bytes(self.read(path, 0, None))
@@ -128,6 +126,20 @@ class LocalStore(Store):
     def delete_folder(self, path: str) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(path)
+
+
+def _create(path: str) -> int:
+    # Plain descriptors, and no stat: each system call hands the GIL to another thread.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        folder = path.rpartition("/")[0]
+        try:
+            os.mkdir(folder)
+        except (FileNotFoundError, FileExistsError):
+            os.makedirs(folder, exist_ok=True)
+        return os.open(path, flags, 0o666)
 
 
 def _open_to_read(path: str) -> FileIO:

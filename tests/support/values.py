@@ -30,6 +30,8 @@ def random_array(shape, dtype, seed=0):
 def torch_bytes(tensor):
     import torch
 
+    if not tensor.numel():
+        return b""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return dense.flatten().clone().view(torch.uint8).numpy().tobytes()
 
