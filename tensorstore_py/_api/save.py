@@ -1,6 +1,5 @@
 """Saves a tree as a new version of a checkpoint."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -10,10 +9,9 @@ from tensorstore_py._api.lazy import frameworks
 from tensorstore_py._api.opening import StorageOptions, Url, check_tag, is_url
 from tensorstore_py._api.save_options import ArrayOptions, ChunksOption, CompressionOption
 from tensorstore_py._engine import roots
-from tensorstore_py._engine.buffers import BufferPool
 from tensorstore_py._engine.commit import Commit, Policy
 from tensorstore_py._engine.scheduler import Limits, positive, run_tasks
-from tensorstore_py._engine.writer import ArrayWriter
+from tensorstore_py._engine.writer import ArrayWriter, write_tasks
 from tensorstore_py._errors import UnsupportedError
 from tensorstore_py._layout.documents import DOCUMENT_NAME
 from tensorstore_py._layout.manifest import Manifest, StoredTensor
@@ -99,8 +97,7 @@ def _encode_metadata(metadata: object) -> Any:
 def _write_version(
     folder: Location, manifest: bytes, writers: Sequence[ArrayWriter], limits: Limits, durable: bool
 ) -> None:
-    pool = BufferPool()
-    run_tasks(itertools.chain.from_iterable(writer.tasks(pool) for writer in writers), limits)
+    run_tasks(write_tasks(writers, limits.concurrency), limits)
     document = folder / DOCUMENT_NAME
     document.write(manifest)  # last, so that a folder which has it is complete
     if durable:

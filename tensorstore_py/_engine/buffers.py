@@ -9,6 +9,7 @@ from tensorstore_py._dtypes import Array
 
 BLOCK_BYTES = 2 << 20
 """Tiles are moved through scratch memory this much at a time, so that it stays in cache."""
+_LARGEST_KEPT = 5 << 20
 
 
 class BufferPool:
@@ -28,5 +29,5 @@ class BufferPool:
         try:
             yield buffer[:size].data
         finally:
-            if len(buffer) <= 2 * BLOCK_BYTES:  # a larger one would idle outside the budget
+            if len(buffer) <= _LARGEST_KEPT:  # a larger one would idle outside the budget
                 self._free.append(buffer)

@@ -1,6 +1,6 @@
 """Writes stored arrays. Each shard has one writer, and is never read back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,12 +13,13 @@ from tensorstore_py._errors import PluginError
 from tensorstore_py._layout import arrays, shards
 from tensorstore_py._layout.arrays import StoredArray
 from tensorstore_py._layout.documents import DOCUMENT_NAME, seal
-from tensorstore_py._layout.grid import Shard
+from tensorstore_py._layout.grid import Shard, ceil_div
 from tensorstore_py._plan.blocks import Merging, shard_blocks
 from tensorstore_py.plugin import Codec, Location, Task
 
 # A host copy of the values, the shard's bytes, and an HTTP client's copy of those.
 _COPIES = 3
+_LONGEST_BURST = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,27 +30,18 @@ class ArrayWriter:
     values_in: Callable[[tuple[slice, ...]], Array]
     """Gives a box of the array's values, on the host."""
 
-    def tasks(self, pool: BufferPool) -> Iterator[Task]:
-        # The document goes with the first shard, so that two threads do not race for its folder.
-        document = seal(arrays.to_node(self.array))
-        all_shards = self.array.grid.shards()
-        first = next(all_shards, None)
-        yield Task(partial(self._write_start, document, first, pool), self._memory(first))
-        for shard in all_shards:
-            yield Task(partial(self._write_shard, shard, pool), self._memory(shard))
+    def shard_tasks(self, pool: BufferPool) -> Iterator[Task]:
+        for shard in self.array.grid.shards():
+            size = shard.slots * shards.slot_bytes(self.array)
+            yield Task(partial(self._write_shard, shard, pool), _COPIES * size)
 
     def written(self) -> list[Location]:
-        """Give the objects that `tasks` writes, and their folder."""
+        """Give the objects that this writes, and their folder."""
         keys = [DOCUMENT_NAME, *(shard.key for shard in self.array.grid.shards())]
         return [*(self.folder / key for key in keys), self.folder]
 
-    def _memory(self, shard: Shard | None) -> int:
-        return _COPIES * shard.slots * shards.slot_bytes(self.array) if shard else 0
-
-    def _write_start(self, document: bytes, shard: Shard | None, pool: BufferPool) -> None:
-        (self.folder / DOCUMENT_NAME).write(document)
-        if shard is not None:
-            self._write_shard(shard, pool)
+    def write_document(self) -> None:
+        (self.folder / DOCUMENT_NAME).write(seal(arrays.to_node(self.array)))
 
     def _write_shard(self, shard: Shard, pool: BufferPool) -> None:
         values = self._values(shard)
@@ -106,3 +98,20 @@ class ArrayWriter:
             with pool.borrow(len(block.slots) * slot) as slots:
                 tile(block, slots, values)
                 yield slots, [number for _, number in block.tiles]
+
+
+def write_tasks(writers: Sequence[ArrayWriter], concurrency: int) -> Iterator[Task]:
+    """Give tasks that write the arrays whole."""
+    # Small documents cost far less in a burst than between shards, which empty the caches.
+    # Meanwhile the other threads take the largest arrays, which need the GIL least.
+    lanes = min(max(concurrency // 2, ceil_div(len(writers), _LONGEST_BURST)), len(writers))
+    for lane in range(lanes):
+        yield Task(partial(_write_documents, writers[lane::lanes]))
+    pool = BufferPool()
+    for writer in sorted(writers, key=lambda writer: -writer.array.nbytes):
+        yield from writer.shard_tasks(pool)
+
+
+def _write_documents(writers: Sequence[ArrayWriter]) -> None:
+    for writer in writers:
+        writer.write_document()

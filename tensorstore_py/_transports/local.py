@@ -10,7 +10,6 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from tensorstore_py._engine.buffers import BLOCK_BYTES
 from tensorstore_py._errors import ArgumentError
 from tensorstore_py.plugin import Store, Transport
 from tensorstore_py.plugin._source import usable_cores
@@ -40,7 +39,7 @@ class LocalTransport(Transport):
 
 
 class LocalStore(Store):
-    request_size = BLOCK_BYTES
+    request_size = 4 << 20
     max_gap = 16 << 10
 
     def __init__(self) -> None:
