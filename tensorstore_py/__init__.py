@@ -7,6 +7,7 @@ from tensorstore_py._api.load import load
 from tensorstore_py._api.load_into import LoadReport, load_into
 from tensorstore_py._api.save import save
 from tensorstore_py._api.storable import Storable
+from tensorstore_py._api.zarr_dtypes import register_zarr_dtypes
 from tensorstore_py._errors import (
     CorruptError,
     MismatchError,
@@ -37,5 +38,6 @@ __all__ = [
     "load_into",
     "open",
     "realize_all",
+    "register_zarr_dtypes",
     "save",
 ]
