@@ -22,6 +22,7 @@ class Catalog:
         formats: Iterable[Format] = _by_name(items, Format, "source").values()
         transports = [item for _, item in items if isinstance(item, Transport)]
         self.backends = list(dict.fromkeys(self._backends.values()))
+        self.codecs = list(dict.fromkeys(self._codecs.values()))
         self.formats = sorted(formats, key=lambda format_: -format_.priority)
         self.transports = sorted(transports, key=lambda transport: -transport.priority)
 

@@ -1,0 +1,12 @@
+"""Conformance suites for plugins, run by pytest. See docs/plugins.md."""
+
+import pytest
+
+pytest.register_assert_rewrite(__name__)  # first, so that a failed check shows its values
+
+from tensorstore_py.testing._backend import BackendSuite  # noqa: E402
+from tensorstore_py.testing._codec import CodecSuite  # noqa: E402
+from tensorstore_py.testing._source import SourceSuite  # noqa: E402
+from tensorstore_py.testing._transport import TransportSuite  # noqa: E402
+
+__all__ = ["BackendSuite", "CodecSuite", "SourceSuite", "TransportSuite"]

@@ -1,0 +1,171 @@
+"""What every transport must do."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pytest
+
+import tensorstore_py as tsp
+from tensorstore_py.plugin import Store, Transport
+from tensorstore_py.plugin._registry import registry
+from tensorstore_py.testing._support import (
+    THREADS,
+    assert_same_bits,
+    on_threads,
+    random_array,
+    random_bytes,
+    registered,
+)
+
+Options = Mapping[str, Any]
+
+_DATA = random_bytes(1000) + b"\r\n\r"  # some servers trim what looks like the end of a line
+
+
+def _connect(transport: Transport, url: str, options: Options) -> tuple[Store, str]:
+    connection = transport.connect(url, options)
+    assert connection is not None, "the transport declines its own URL"
+    return connection
+
+
+def _content(store: Store, path: str) -> bytes:
+    return bytes(store.read(path, 0, None))
+
+
+class TransportSuite:
+    """Subclass this as `Test...`, with two fixtures.
+
+    `transport` gives your `Transport`, and `url` an empty folder that it can write. Override
+    `storage_options` if it needs any.
+    """
+
+    @pytest.fixture
+    def storage_options(self) -> Options:
+        return {}
+
+    @pytest.fixture(autouse=True)
+    def _registered(self, transport: Transport) -> Iterator[None]:
+        with registered("tensorstore_transports", transport, registry().transports):
+            yield
+
+    @pytest.fixture
+    def store(self, transport: Transport, url: str, storage_options: Options) -> Store:
+        return _connect(transport, url, storage_options)[0]
+
+    @pytest.fixture
+    def folder(self, transport: Transport, url: str, storage_options: Options) -> str:
+        return _connect(transport, url, storage_options)[1]
+
+    def test_ranges_are_exact(self, store: Store, folder: str) -> None:
+        path = f"{folder}/new/folders/object"
+        store.write(path, _DATA)
+        assert store.size(path) == len(_DATA)
+        for start, stop in [(0, None), (7, None), (0, 1), (5, 6), (10, 500), (990, 5000)]:
+            assert bytes(store.read(path, start, stop)) == _DATA[start:stop]
+        for start, length in [(0, len(_DATA)), (10, 20), (990, 100)]:
+            found = store.read_into(path, start, memoryview(bytearray(length)))
+            assert bytes(found) == _DATA[start : start + length]
+
+    def test_nothing_lies_past_the_end(self, store: Store, folder: str) -> None:
+        for content in (_DATA, b""):
+            store.write(f"{folder}/object", content)
+            assert store.size(f"{folder}/object") == len(content)
+            assert bytes(store.read(f"{folder}/object", len(content), len(content) + 9)) == b""
+
+    def test_a_write_replaces_and_keeps_no_buffer(self, store: Store, folder: str) -> None:
+        path = f"{folder}/object"
+        store.write(path, _DATA)
+        for view in (memoryview, lambda buffer: buffer):
+            reused = bytearray(b"short")
+            store.write(path, view(reused))
+            reused[:] = b"wrong"
+            store.sync(path)
+            assert _content(store, path) == b"short"
+
+    def test_parts_may_share_one_buffer(self, store: Store, folder: str) -> None:
+        def parts() -> Iterator[memoryview]:
+            reused = bytearray(3)
+            for part in (b"one", b"two", b"six"):
+                reused[:] = part
+                yield memoryview(reused)
+
+        store.write_parts(f"{folder}/new/object", parts())
+        assert _content(store, f"{folder}/new/object") == b"onetwosix"
+
+    @pytest.mark.parametrize("name", ["absent", "inner", "inner/object/below"])
+    def test_only_objects_are_found(self, store: Store, folder: str, name: str) -> None:
+        store.write(f"{folder}/inner/object", _DATA)
+        path = f"{folder}/{name}"
+        with pytest.raises(FileNotFoundError):
+            store.read(path, 0, 10)
+        with pytest.raises(FileNotFoundError):
+            store.read_into(path, 0, memoryview(bytearray(10)))
+        with pytest.raises(FileNotFoundError):
+            store.size(path)
+        with pytest.raises(FileNotFoundError):
+            store.read_for_swap(path)
+
+    def test_a_listing_has_the_names_directly_inside(self, store: Store, folder: str) -> None:
+        for name in ("a/one", "a/b/two", "a/b/three", "ab/four"):
+            store.write(f"{folder}/{name}", b"x")
+        assert sorted(store.list_folder(f"{folder}/a")) == ["b", "one"]
+        assert store.list_folder(f"{folder}/absent") == []
+        assert store.list_folder(f"{folder}/a/one") == []
+
+    def test_deleting_spares_similar_names(self, store: Store, folder: str) -> None:
+        spared = ["w0/c", "w[0]x/c", "w[0].json"]
+        for name in ("w[0]/c", "w[0]/inner/c", *spared):
+            store.write(f"{folder}/{name}", name.encode())
+        for _ in range(2):
+            store.delete_folder(f"{folder}/w[0]")
+        assert store.list_folder(f"{folder}/w[0]") == []
+        for name in spared:
+            assert _content(store, f"{folder}/{name}") == name.encode()
+
+    def test_another_clients_writes_are_seen(
+        self, store: Store, folder: str, transport: Transport, storage_options: Options
+    ) -> None:
+        other, its_folder = _connect(transport, store.url(folder), storage_options)
+        for count, content in enumerate((b"first", b"the second"), 1):
+            other.write(f"{its_folder}/object", content)
+            other.write(f"{its_folder}/extra{count}", content)
+            assert len(store.list_folder(folder)) == 1 + count
+            assert store.size(f"{folder}/object") == len(content)
+            assert _content(store, f"{folder}/object") == content
+            assert bytes(store.read_for_swap(f"{folder}/object")[0]) == content
+
+    @pytest.mark.parametrize("durable", [False, True])
+    def test_a_swap_needs_the_current_token(self, store: Store, folder: str, durable: bool) -> None:
+        path = f"{folder}/new/root"
+        assert store.swap(path, b"first", None, durable=durable)
+        assert not store.swap(path, b"usurper", None, durable=durable)
+        content, token = store.read_for_swap(path)
+        assert bytes(content) == b"first"
+        assert token is not None
+        assert store.swap(path, b"again", token, durable=durable)
+        assert not store.swap(path, b"stale", token, durable=durable)
+        assert _content(store, path) == b"again"
+
+    def test_one_of_many_racing_swaps_wins(self, store: Store, folder: str) -> None:
+        path, start = f"{folder}/root", threading.Barrier(THREADS)
+        token = None
+
+        def race(content: bytes) -> bool:
+            start.wait()
+            return store.swap(path, content, token, durable=False)
+
+        for lap in range(3):
+            contents = [f"lap {lap}, racer {racer}".encode() for racer in range(THREADS)]
+            won = on_threads(race, contents)
+            stored, token = store.read_for_swap(path)
+            assert won == [content == bytes(stored) for content in contents]
+            assert any(won)
+
+    def test_checkpoints_are_saved_and_replaced(self, url: str, storage_options: Options) -> None:
+        for seed in range(2):
+            array = random_array((300, 500), "float32", seed)
+            tsp.save({"w": array}, url, storage_options=storage_options)
+            assert_same_bits(tsp.load(url, storage_options=storage_options)["w"], array, "w")
+        with tsp.open(url, storage_options=storage_options) as checkpoint:
+            assert_same_bits(checkpoint["w"][7:, 3:90].numpy(), array[7:, 3:90], "a slice")
