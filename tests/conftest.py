@@ -5,6 +5,7 @@ import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.gcs import gcs_server
 from tests.support.offline import stay_offline
 from tests.support.places import Place
 from tests.support.proxy import proxy_to
@@ -42,6 +43,18 @@ def s3_proxy(s3):
         yield proxy
 
 
+@pytest.fixture(scope="session")
+def gcs():
+    with gcs_server() as server:
+        yield server
+
+
+@pytest.fixture
+def on_gcs(gcs):
+    # A bucket each, since the server's listings slow down as one fills.
+    return Place(f"gs://{gcs.new_bucket()}/runs/checkpoint", gcs.options)
+
+
 @pytest.fixture
 def on_disk(tmp_path):
     return Place(str(tmp_path / "checkpoint"))
@@ -66,7 +79,7 @@ def counted_s3(s3, s3_proxy, on_s3):
     return Place(on_s3.url, s3.at(s3_proxy.endpoint).options)
 
 
-@pytest.fixture(params=["on_disk", "in_memory", "on_s3"])
+@pytest.fixture(params=["on_disk", "in_memory", "on_s3", "on_gcs"])
 def place(request):
     """An empty place on each filesystem that can be written."""
     return request.getfixturevalue(request.param)
