@@ -71,8 +71,25 @@ def _deliver_batch(batch: _Batch, limits: Limits) -> None:
 
 def restored(delivery: Delivery) -> Any:
     """Give a new tensor, as the variant that its own backend saved it as."""
-    stored, backend = delivery.reading.stored, delivery.backend
-    if stored.variant is None or stored.backend != backend.name:
+    return as_variant(delivery, variant_of(delivery.reading, delivery.backend))
+
+
+def as_variant(delivery: Delivery, variant: str | None) -> Any:
+    if variant is None:
         return delivery.tensor
     with blaming(delivery.reading.subject):
-        return backend.restore(delivery.tensor, stored.variant)
+        return delivery.backend.restore(delivery.tensor, variant)
+
+
+def variant_of(reading: Reading, backend: Backend) -> str | None:
+    """Give the stored variant, if it is this backend's and the view leaves its elements whole."""
+    stored, view = reading.stored, reading.view
+    if stored.variant is None or stored.backend != backend.name:
+        return None
+    for axis in range(-backend.element_ndim(stored.variant), 0):
+        if len(view.axes) < -axis or view.axes[axis].pick != view.stored_ndim + axis:
+            return None
+        pick = view.picks[view.axes[axis].pick]
+        if not isinstance(pick, range) or pick != range(stored.shape[axis]):
+            return None
+    return stored.variant

@@ -1,11 +1,11 @@
 """Makes the new tensors that a load has ordered."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorstore_py import _dtypes
-from tensorstore_py._api.delivery import Delivery, restored
+from tensorstore_py._api.delivery import Delivery, as_variant, variant_of
 from tensorstore_py._api.lazy import LAZY, LazyTensor, choose_backend
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._dtypes import DType
@@ -23,6 +23,14 @@ class Wishes:
     dtype: DType | None = None
 
 
+class _Product(NamedTuple):
+    """A delivery, and what to make of it."""
+
+    delivery: Delivery
+    variant: str | None
+    cls: type | None
+
+
 class Fulfilment:
     """Meets orders with new tensors. Tied orders get the same one."""
 
@@ -33,24 +41,34 @@ class Fulfilment:
         self._wishes = wishes
         self._ledger = ledger
         self._shared: dict[tuple[Any, ...], Delivery] = {}
-        self._orders = [(order, self._delivery(order)) for order in orders]
+        self._orders = [(order, self._product(order)) for order in orders]
 
     @property
     def deliveries(self) -> list[Delivery]:
         return [each for each in self._shared.values() if each.backend is not LAZY]
 
     def hand_out(self) -> None:
-        results: dict[tuple[Delivery, type | None], Any] = {}
-        for order, delivery in self._orders:
-            if (delivery, order.cls) not in results:
-                results[delivery, order.cls] = self._result(delivery, order.cls)
-            order.result = results[delivery, order.cls]
+        results: dict[_Product, Any] = {}
+        for order, product in self._orders:
+            if product not in results:
+                results[product] = self._result(*product)
+            order.result = results[product]
 
-    def _result(self, delivery: Delivery, cls: type | None) -> Any:
+    def _result(self, delivery: Delivery, variant: str | None, cls: type | None) -> Any:
         if delivery.backend is LAZY:
             return LazyTensor(delivery.reading, self._wishes.backend, self._wishes.device)
-        tensor = restored(delivery)
+        tensor = as_variant(delivery, variant)
         return tensor if cls is None else delivery.backend.as_type(tensor, cls)
+
+    def _product(self, order: Order) -> _Product:
+        delivery = self._delivery(order)
+        variant = variant_of(delivery.reading, delivery.backend)
+        if order.template is not None:
+            try:
+                variant = delivery.backend.variant_like(order.template, variant)
+            except ValueError as error:
+                self._ledger.refuse(order.path, str(error))
+        return _Product(delivery, variant, order.cls)
 
     def _delivery(self, order: Order) -> Delivery:
         wishes = self._wishes
@@ -65,10 +83,13 @@ class Fulfilment:
             and wishes.backend != "numpy"
         )
         device = None if stays_on_host else wishes.device
+        device = order.device if device is None else device
         if order.template is not None:
             device = backend.device_of(order.template) if device is None else device
             reading = self._as_template(reading, order, backend.describe(order.template).dtype)
-        identity = order.key, backend.name, reading.dtype, repr(device)
+        # Shardings over different devices can print alike.
+        place = device if isinstance(device, Hashable) else repr(device)
+        identity = order.key, backend.name, reading.dtype, place
         return self._shared.setdefault(identity, Delivery(reading, backend, device))
 
     def _as_template(self, reading: Reading, order: Order, wanted: DType) -> Reading:

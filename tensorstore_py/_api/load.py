@@ -69,7 +69,8 @@ def load(
         prefix: Load just the branch of this name.
         tag: The version to load; by default the newest.
         types: Dataclasses, named tuples and enums to rebuild wherever they were saved.
-        like: A tree whose structure, frameworks and placement the result takes.
+        like: A tree whose structure, frameworks and placement the result takes. A JAX sharding
+            in it places the whole branch that it stands for.
         strict: If false, ignore what `cls` or `like` has no place for, and keep the values of
             `like` that are not stored.
         storage_options: Passed to the filesystem.

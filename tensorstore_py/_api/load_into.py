@@ -137,7 +137,10 @@ class _Filling:
         backend, tensor = order.backend, order.template
         assert backend is not None
         if not backend.is_mutable(tensor):
-            return "this tensor is read-only, broadcast or without memory; use load(url, like=...)"
+            return (
+                f"this {backend.name} tensor is immutable, read-only, broadcast or without memory;"
+                " use load(url, like=...)"
+            )
         reading = Reading.whole(self._source, order.key, dotted(order.path))
         stored, wanted = reading.dtype, backend.describe(tensor).dtype.newbyteorder("=")
         if stored != wanted and not (self._cast and _can_cast(stored, wanted)):

@@ -1,5 +1,6 @@
 """The built-in backends. None imports its framework until it is asked to make a tensor."""
 
+from tensorstore_py._backends.jax import JaxBackend
 from tensorstore_py._backends.numpy import NumpyBackend
 from tensorstore_py._backends.torch import TorchBackend
 from tensorstore_py.plugin import Backend, hookimpl
@@ -7,4 +8,4 @@ from tensorstore_py.plugin import Backend, hookimpl
 
 @hookimpl
 def tensorstore_backends() -> list[Backend]:
-    return [NumpyBackend(), TorchBackend()]
+    return [NumpyBackend(), TorchBackend(), JaxBackend()]

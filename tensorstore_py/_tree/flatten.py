@@ -1,7 +1,8 @@
 """Splits an object into a stored tree and the tensors that it refers to."""
 
 import typing
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -24,7 +25,7 @@ from tensorstore_py._tree.nodes import (
     shown,
     with_children,
 )
-from tensorstore_py._tree.objects import Frameworks, items_of, set_fields
+from tensorstore_py._tree.objects import Frameworks, items_of, set_fields, static_fields
 from tensorstore_py.plugin import Backend, TensorInfo, TensorRef
 
 
@@ -61,9 +62,9 @@ class Flattener:
         if claimed := self._frameworks.stateful(value):
             return self.flatten(claimed[0].get(), path, Any, compression)
         if container := self._frameworks.container(value):
-            if not hints.is_record(type(value)):
+            if (static := static_fields(value, container)) is None:
                 return self.flatten(dict(container.children), path, Any, compression)
-            return self._record(value, path, hint, compression, only=set(container.children))
+            return self._record(value, path, hint, compression, static)
         if isinstance(value, Enum):
             return plain(value, path)
         if hints.is_record(type(value)):
@@ -85,13 +86,18 @@ class Flattener:
         path: Path,
         hint: Any,
         compression: CodecChoice,
-        only: set[str] | None = None,
+        static: Collection[hints.Field] = (),
     ) -> Record:
         cls = type(value)
+        static_names = {field.name for field in static}
         items = []
         for field in set_fields(value, hint if hints.class_of(hint) is cls else cls):
-            if only is None or field.name in only:
-                item, place = getattr(value, field.name), (*path, field.key)
+            item, place = getattr(value, field.name), (*path, field.key)
+            if field.name in static_names:
+                # Functions are left out. Settings stay, or loading by class would reset them.
+                with suppress(UnsupportedError):
+                    items.append((field.key, plain(item, place)))
+            else:
                 items.append((field.key, self.flatten(item, place, field.hint, compression)))
         return Record(cls.__name__, tuple(items), isinstance(value, tuple))
 
@@ -114,7 +120,7 @@ class Flattener:
         with blaming(f"cannot save {shown(path)}"):
             info = backend.describe(tensor)
             if not backend.has_values(tensor):
-                raise UnsupportedError("it is a meta or abstract tensor, which has no values")
+                raise UnsupportedError(backend.why_no_values(tensor))
             dtype = _dtypes.storable(info.dtype)
             identity = backend.name, backend.identity(tensor)
         name = dotted(path)

@@ -22,6 +22,8 @@ class Order:
     """Set where an annotation or a template decides the framework."""
     cls: type | None = None
     template: Any = None
+    device: Any = None
+    """Set where a template names a device in place of a tensor."""
     result: Any = None
 
 

@@ -26,6 +26,10 @@ class Frameworks:
             self._owners[cls] = next((each for each in self._backends if each.owns(cls)), None)
         return self._owners[cls]
 
+    def placer(self, value: object) -> Backend | None:
+        """Give the backend for which this is a device or a sharding."""
+        return next((each for each in self._backends if each.is_device(value)), None)
+
     def stateful(self, value: Any) -> tuple[Stateful, Backend | None] | None:
         if type(value) in (dict, list, tuple) or isinstance(value, type):
             return None
@@ -53,6 +57,16 @@ def items_of(value: Any) -> Items | None:
     if isinstance(value, Mapping):
         return value.items()
     return enumerate(value) if isinstance(value, list | tuple | deque) else None
+
+
+def static_fields(value: Any, container: Container) -> list[hints.Field] | None:
+    """Give a record's fields that are no children, or None unless its children are its fields."""
+    if not hints.is_record(type(value)):
+        return None
+    fields = set_fields(value)
+    children = container.children
+    own = [f for f in fields if f.name in children and children[f.name] is getattr(value, f.name)]
+    return [f for f in fields if f.name not in children] if len(own) == len(children) else None
 
 
 def set_fields(record: Any, hint: Any = None) -> list[hints.Field]:

@@ -20,9 +20,9 @@ from tensorstore_py._tree.nodes import (
     map_tensors,
     with_children,
 )
-from tensorstore_py._tree.objects import items_of, set_fields
+from tensorstore_py._tree.objects import items_of, set_fields, static_fields
 from tensorstore_py._tree.rebuild import Rebuilder
-from tensorstore_py.plugin import Backend, Stateful, TensorRef
+from tensorstore_py.plugin import Backend, Container, Stateful, TensorRef
 
 
 class Matcher:
@@ -48,6 +48,8 @@ class Matcher:
         check_depth(path)
         if backend := self._frameworks.owner(type(target)):
             return self._tensor(target, cursor, path, backend)
+        if backend := self._frameworks.placer(target):
+            return self._placed(target, cursor, path, backend)
         if claimed := self._frameworks.stateful(target):
             return self._stateful(target, cursor, path, *claimed)
         if self._holds_tensors(target):
@@ -59,7 +61,10 @@ class Matcher:
             self._ledger.absent.append((path, target))
             return constant(target)
         if not isinstance(cursor.value, TensorRef):
-            return self._rebuilder.build(cursor, type(target))  # notes the mismatch
+            # Tracing a state for its shapes turns a Python number, such as a step, into a scalar.
+            is_number = type(cursor.value) in (bool, int, float)
+            fits = is_number and not self._in_place and _is_abstract_scalar(target, backend)
+            return self._rebuilder.build(cursor, Any if fits else type(target))  # or a mismatch
         if cursor.path in self._ledger.used:
             return self._ledger.refuse(
                 path, "the target has two tensors of this name; one is stored"
@@ -76,6 +81,19 @@ class Matcher:
                 path, f"shape {stored} is stored, and the target has {wanted}"
             )
         return self._ledger.order(Order(cursor.value.key, path, backend, type(target), target))
+
+    def _placed(self, device: Any, cursor: Cursor | None, path: Path, backend: Backend) -> Build:
+        if self._in_place:
+            return self._ledger.refuse(path, "a device cannot be filled; use load(url, like=...)")
+        if cursor is None:
+            self._ledger.absent.append((path, device))
+            return constant(device)
+        apart = Ledger()
+        build = self._rebuilder.fork(apart).build(cursor)
+        for order in apart.orders:
+            order.backend, order.device = backend, device
+        self._ledger.absorb(apart)
+        return build
 
     def _stateful(
         self,
@@ -148,10 +166,13 @@ class Matcher:
         container = self._frameworks.container(target)
         is_record = container is None and hints.is_record(type(target))
         annotations = {field.key: field.hint for field in set_fields(target)} if is_record else {}
+        renamed = self._match_fields(target, container, cursor) if container else {}
         builds = {}
         for key, item in self._items(target) or ():
             match = self._replacement if opaque and opaque(key) else self._match
-            stored_key = plain(key, path) if isinstance(key, Enum | tuple) else key
+            stored_key = (
+                plain(key, path) if isinstance(key, Enum | tuple) else renamed.get(key, key)
+            )
             entry = cursor and cursor.child(stored_key)
             builds[key] = match(item, entry, (*path, key), annotations.get(key, Any))
 
@@ -160,6 +181,18 @@ class Matcher:
             return container.rebuild(values) if container else self._updated(target, values)
 
         return build
+
+    def _match_fields(
+        self, target: Any, container: Container, cursor: Cursor | None
+    ) -> dict[str, str]:
+        """Give the stored keys of a container's fields. Static ones stay as in the template."""
+        if (static := static_fields(target, container)) is None:
+            return {}
+        for field in static:
+            if cursor and (entry := cursor.child(field.key)):
+                leaves = (leaf for leaf in entry.leaves() if not isinstance(leaf.value, TensorRef))
+                self._ledger.used.update(leaf.path for leaf in leaves)
+        return {field.name: field.key for field in set_fields(target)}
 
     def _updated(self, target: Any, values: dict[Any, Any]) -> Any:
         if hints.is_named_tuple(type(target)):
@@ -197,7 +230,8 @@ class Matcher:
         return self._is_live(value) or self._items(value) is None
 
     def _is_live(self, value: Any) -> bool:
-        return bool(self._frameworks.owner(type(value)) or self._frameworks.stateful(value))
+        known = self._frameworks
+        return bool(known.owner(type(value)) or known.placer(value) or known.stateful(value))
 
     def _items(self, value: Any) -> Any:
         container = self._frameworks.container(value)
@@ -221,6 +255,13 @@ class Matcher:
     def _classes_in(self, value: Any) -> tuple[type, ...]:
         classes = dict.fromkeys(map(type, self._walk(value)))
         return tuple(cls for cls in classes if issubclass(cls, Enum) or hints.is_record(cls))
+
+
+def _is_abstract_scalar(tensor: Any, backend: Backend) -> bool:
+    try:
+        return backend.describe(tensor).shape == () and not backend.has_values(tensor)
+    except TypeError:
+        return False
 
 
 def _lost(current: Any, stored: Any) -> list[str]:

@@ -55,8 +55,8 @@ class Stateful:
 class Backend(ABC):
     """A tensor framework. Only the abstract methods are required.
 
-    `owns`, `container` and `stateful` see every value of every tree, so they must not import
-    the framework: if it is not in `sys.modules`, nothing belongs to it.
+    `owns`, `is_device`, `container` and `stateful` see every value of every tree, so they must not
+    import the framework: if it is not in `sys.modules`, nothing belongs to it.
     """
 
     api_version: int = 1
@@ -93,6 +93,10 @@ class Backend(ABC):
         """False for a tensor that is only a shape and a dtype. It can still serve in `like=`."""
         return True
 
+    def why_no_values(self, tensor: Any) -> str:
+        """Say why `has_values` is false, for the error that refuses to save the tensor."""
+        return "it is a meta or abstract tensor, which has no values"
+
     def check(self, dtype: DType, device: Any) -> None:
         """Raise `TypeError` or `ValueError`, before any read, if no such tensor can be made."""
         if device is not None and str(device) != "cpu":
@@ -118,6 +122,10 @@ class Backend(ABC):
         """Give the `device` that makes `from_numpy` place a tensor as this one is placed."""
         return None
 
+    def is_device(self, value: object) -> bool:
+        """Whether `value` is a `device` that may stand in `like=`, to place a whole branch."""
+        return False
+
     def as_type(self, tensor: Any, cls: type) -> Any:
         """Wrap a new tensor as `cls`, an owned type such as a parameter or a variable."""
         return tensor
@@ -125,6 +133,14 @@ class Backend(ABC):
     def restore(self, tensor: Any, variant: str) -> Any:
         """Turn a new tensor back into what `describe` noted in `TensorInfo.variant`."""
         return tensor
+
+    def element_ndim(self, variant: str) -> int:
+        """Count the last axes that form one element. A slice that cuts them is not restored."""
+        return 0
+
+    def variant_like(self, template: Any, stored: str | None) -> str | None:
+        """Choose the variant to restore under `like=`, or raise `ValueError` if none fits."""
+        return stored
 
     def container(self, value: object) -> Container | None:
         """Open up one of the framework's own tree nodes."""

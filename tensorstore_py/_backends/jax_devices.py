@@ -1,0 +1,114 @@
+"""Moves values between the host and JAX's devices."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from tensorstore_py._dtypes import Array, as_bits, boxed
+
+_Bounds = tuple[tuple[int, int], ...]
+
+
+@cache
+def _jax() -> Any:
+    return import_module("jax")
+
+
+@dataclass(frozen=True, slots=True)
+class _Uncommitted:
+    """A device that an array starts on, and that JAX may move it from."""
+
+    device: Any
+
+
+def placement_of(tensor: Any) -> Any:
+    if isinstance(tensor, _jax().ShapeDtypeStruct) or tensor.committed:
+        return tensor.sharding
+    devices = tensor.sharding.device_set
+    return _Uncommitted(*devices) if len(devices) == 1 else tensor.sharding
+
+
+def resolve(device: Any) -> Any:
+    """Understand `device=`: a device, a sharding, or a name such as "gpu:1"."""
+    jax = _jax()
+    if device is None:
+        return _Uncommitted(_named("cpu"))
+    if isinstance(device, str):
+        return _named(device)
+    if isinstance(device, jax.sharding.PartitionSpec):
+        return jax.NamedSharding(_current_mesh(device), device)
+    if isinstance(device, jax.NamedSharding) and isinstance(device.mesh, jax.sharding.AbstractMesh):
+        return device.update(mesh=_current_mesh(device.spec))
+    if not isinstance(device, (jax.Device, jax.sharding.Sharding, _Uncommitted)):
+        raise TypeError(f"JAX takes a device, a sharding or a name like 'gpu:0', not {device!r}")
+    return device
+
+
+def _named(name: str) -> Any:
+    platform, number = name.split(":", 1) if ":" in name else (name, "0")
+    try:
+        devices = _jax().local_devices(backend=platform)
+    except RuntimeError as error:
+        raise ValueError(f"JAX cannot use device {name!r}: {error}") from error
+    if not (number.isdecimal() and int(number) < len(devices)):
+        raise ValueError(f"JAX cannot use device {name!r}: it has {len(devices)} of that kind")
+    return devices[int(number)]
+
+
+def _current_mesh(spec: Any) -> Any:
+    mesh = _jax().sharding.get_mesh()
+    if mesh.empty:
+        raise ValueError(f"the sharding {spec} names no devices; load inside jax.set_mesh(mesh)")
+    return mesh
+
+
+def put(array: Array, device: Any) -> Any:
+    """Make a JAX array. On the CPU it adopts the memory of `array`."""
+    jax, place = _jax(), resolve(device)
+    if isinstance(place, _Uncommitted):
+        with jax.default_device(place.device):
+            return jax.device_put(array)
+    if isinstance(place, jax.Device):
+        return jax.device_put(array, place)
+    if len(getattr(place, "spec", ())) > array.ndim:
+        raise ValueError(f"the sharding {place.spec} has more axes than shape {array.shape}")
+    return jax.make_array_from_callback(array.shape, place, lambda box: boxed(array, box))
+
+
+def fetch(tensor: Any, box: tuple[slice, ...]) -> Array:
+    """Give `tensor[box]` from just the shards that hold it, as a view if one on the CPU does."""
+    wanted = _bounds(box, tensor.shape)
+    parts = {}  # replicas have equal bounds, so one of them stays
+    for shard in tensor.addressable_shards:
+        held = _bounds(shard.index, tensor.shape)
+        common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(wanted, held, strict=True))
+        if common == wanted:
+            return _on_host(shard, _within(common, held))
+        if all(start < stop for start, stop in common):
+            parts[common] = shard, _within(common, held)
+    out = np.empty([stop - start for start, stop in wanted], tensor.dtype)
+    for common, part in parts.items():
+        as_bits(out)[_within(common, wanted)] = as_bits(_on_host(*part))
+    return out
+
+
+def _on_host(shard: Any, box: tuple[slice, ...]) -> Array:
+    if shard.device.platform == "cpu":
+        return boxed(np.asarray(shard.data), box)
+    # Cut it there, since JAX keeps an array's host copy for as long as the array. A caller's
+    # own `enable_x64` block does not reach this thread.
+    with _jax().enable_x64(True):
+        return np.asarray(shard.data[box])
+
+
+def _bounds(box: tuple[slice, ...], shape: tuple[int, ...]) -> _Bounds:
+    whole = (slice(None),) * (len(shape) - len(box))
+    return tuple(side.indices(n)[:2] for side, n in zip(box + whole, shape, strict=True))
+
+
+def _within(inner: _Bounds, outer: _Bounds) -> tuple[slice, ...]:
+    sides = zip(inner, outer, strict=True)
+    return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in sides)
