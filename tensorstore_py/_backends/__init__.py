@@ -2,10 +2,12 @@
 
 from tensorstore_py._backends.jax import JaxBackend
 from tensorstore_py._backends.numpy import NumpyBackend
+from tensorstore_py._backends.paddle import PaddleBackend
+from tensorstore_py._backends.tensorflow import TensorFlowBackend
 from tensorstore_py._backends.torch import TorchBackend
 from tensorstore_py.plugin import Backend, hookimpl
 
 
 @hookimpl
 def tensorstore_backends() -> list[Backend]:
-    return [NumpyBackend(), TorchBackend(), JaxBackend()]
+    return [NumpyBackend(), TorchBackend(), JaxBackend(), TensorFlowBackend(), PaddleBackend()]

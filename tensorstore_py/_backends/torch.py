@@ -6,9 +6,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 from tensorstore_py._backends import torch_state
+from tensorstore_py._backends.memory import is_broadcast, strided_view
 from tensorstore_py._dtypes import DTYPES, Array, DType, as_bits, boxed
 from tensorstore_py.plugin import Backend, Stateful, TensorInfo
 
@@ -35,26 +34,10 @@ def _numpy_dtypes() -> dict[Any, DType]:
     return {theirs: ours for ours, theirs in _torch_dtypes().items()}
 
 
-class _Memory:
-    """Shows numpy a CPU tensor's memory. `Tensor.numpy()` would forbid resizing it for good."""
-
-    def __init__(self, tensor: Any) -> None:
-        size = tensor.element_size()
-        self._keep_alive = tensor.untyped_storage()
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": f"|V{size}",
-            "shape": tuple(tensor.shape),
-            "strides": tuple(stride * size for stride in tensor.stride()),
-        }
-
-
 def _view(tensor: Any) -> Array:
-    dtype = _numpy_dtypes()[tensor.dtype]
-    if not tensor.numel():
-        return np.empty(tuple(tensor.shape), dtype)
-    return np.asarray(_Memory(tensor)).view(dtype)
+    # `Tensor.numpy()` would forbid resizing the tensor for good.
+    storage, dtype = tensor.untyped_storage(), _numpy_dtypes()[tensor.dtype]
+    return strided_view(storage, tensor.data_ptr(), tensor.shape, tensor.stride(), dtype)
 
 
 def _is_plain_memory(tensor: Any) -> bool:
@@ -119,9 +102,7 @@ class TorchBackend(Backend):
         return _view(tensor)
 
     def is_mutable(self, tensor: Any) -> bool:
-        sides = zip(tensor.shape, tensor.stride(), strict=True)
-        expanded = tensor.numel() and any(length > 1 and step == 0 for length, step in sides)
-        return self.has_values(tensor) and not expanded
+        return self.has_values(tensor) and not is_broadcast(tensor.shape, tensor.stride())
 
     def assign(self, tensor: Any, array: Array) -> None:
         tensor.detach().copy_(self.from_numpy(array, None))
