@@ -11,7 +11,7 @@ from tensorstore_py._api.reading import Reading
 from tensorstore_py._dtypes import DType
 from tensorstore_py._tree.ledger import Ledger, Order
 from tensorstore_py._tree.nodes import dotted
-from tensorstore_py.plugin import Source
+from tensorstore_py.plugin import Backend, Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,16 +86,18 @@ class Fulfilment:
         device = order.device if device is None else device
         if order.template is not None:
             device = backend.device_of(order.template) if device is None else device
-            reading = self._as_template(reading, order, backend.describe(order.template).dtype)
+            reading = self._as_template(reading, order, backend)
         # Shardings over different devices can print alike.
         place = device if isinstance(device, Hashable) else repr(device)
         identity = order.key, backend.name, reading.dtype, place
         return self._shared.setdefault(identity, Delivery(reading, backend, device))
 
-    def _as_template(self, reading: Reading, order: Order, wanted: DType) -> Reading:
+    def _as_template(self, reading: Reading, order: Order, backend: Backend) -> Reading:
+        wanted = backend.describe(order.template).dtype
         wanted = wanted if wanted.isnative else wanted.newbyteorder("=")
         if _dtypes.is_integer(reading.dtype) and _dtypes.is_integer(wanted):
-            return reading.cast(wanted)  # exact, or an error
+            # Exact either way, or an error. The backend's own error knows the way out.
+            return reading if backend.made_dtype(reading.dtype) == wanted else reading.cast(wanted)
         if reading.dtype != wanted:
             why = f"it is {reading.dtype}, and the template has {wanted}; dtype= casts floats"
             self._ledger.refuse(order.path, why)

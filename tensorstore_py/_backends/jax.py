@@ -110,7 +110,7 @@ class JaxBackend(Backend):
     def check(self, dtype: DType, device: Any) -> None:
         if not _can_hold(dtype):
             raise TypeError(f"JAX has no dtype {dtype}; load it with backend='numpy'")
-        narrow = _jax().dtypes.canonicalize_dtype(dtype)
+        narrow = self.made_dtype(dtype)
         if narrow != dtype and not is_integer(dtype):
             cast = f", pass dtype='{narrow}'" if dtype.kind == "f" else ""
             raise TypeError(
@@ -119,9 +119,13 @@ class JaxBackend(Backend):
             )
         jax_devices.resolve(device)
 
+    def made_dtype(self, dtype: DType) -> DType:
+        made: DType = _jax().dtypes.canonicalize_dtype(dtype)
+        return made
+
     def from_numpy(self, array: Array, device: Any) -> Any:
         self.check(array.dtype, device)
-        dtype = _jax().dtypes.canonicalize_dtype(array.dtype)
+        dtype = self.made_dtype(array.dtype)
         return jax_devices.put(array if dtype == array.dtype else _narrowed(array, dtype), device)
 
     def device_of(self, tensor: Any) -> Any:

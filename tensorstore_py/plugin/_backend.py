@@ -102,6 +102,10 @@ class Backend(ABC):
         if device is not None and str(device) != "cpu":
             raise ValueError(f"the {self.name} backend has no device {device!r}")
 
+    def made_dtype(self, dtype: DType) -> DType:
+        """Give the dtype that `from_numpy` turns this one into, exactly or with an error."""
+        return dtype
+
     def host_view(self, tensor: Any) -> Array | None:
         """Give the tensor's own memory as a writable array, if it is on the host."""
         return None
