@@ -1,7 +1,7 @@
 # Test servers, for machines that cannot start them from PATH or conda-forge:
 #
 #   docker compose -f docker/compose.yaml up -d
-#   TSP_TEST_S3_ENDPOINT=http://127.0.0.1:9000 make test
+#   TSP_TEST_S3_ENDPOINT=http://127.0.0.1:9000 TSP_TEST_GCS_ENDPOINT=http://127.0.0.1:4443 make test
 services:
   minio:
     image: minio/minio:RELEASE.2025-01-20T14-49-07Z
@@ -13,3 +13,10 @@ services:
       MINIO_UPDATE: "off"
     ports:
       - "127.0.0.1:9000:9000"
+  fake-gcs-server:
+    image: fsouza/fake-gcs-server:1.54.0
+    command: >-
+      -scheme http -backend memory -port 4443
+      -external-url http://127.0.0.1:4443 -public-host 127.0.0.1:4443
+    ports:
+      - "127.0.0.1:4443:4443"

@@ -71,7 +71,9 @@ def test_swapped_arguments(tmp_path, kind):
         ("file://", ValueError, "names no folder"),
         ("memroy://a", ValueError, "did you mean 'memory'"),
         (Path("s3://bucket/a"), ValueError, "lost a slash"),
-        ("simplecache::memory://a", ValueError, "would hide later saves"),
+        ("dir::simplecache::memory://a", ValueError, "would hide later saves"),
+        ("zip://a", ValueError, "needs a URL to wrap"),
+        ("http://", ValueError, "names no host"),
     ],
 )
 def test_a_bad_url(tmp_path, monkeypatch, url, builtin, words):
@@ -119,6 +121,7 @@ def test_a_missing_bucket(s3, url):
     ("package", "call", "extra"),
     [
         ("s3fs", "tsp.load('s3://bucket/run', storage_options=options)", "s3"),
+        ("gcsfs", "tsp.load('gs://bucket/run', storage_options=options)", "gcs"),
         ("torch", "tsp.load('memory://run', backend='torch')", "torch"),
     ],
 )

@@ -19,7 +19,7 @@ MATRIX = random_array((256, 192), "f4")
 FRAMEWORKS = {"torch", "jax", "tensorflow", "paddle"}
 
 
-@pytest.fixture(params=["on_disk", "on_s3"])
+@pytest.fixture(params=["on_disk", "on_s3", "on_gcs"])
 def shared_place(request):
     """A place that other processes see too."""
     return request.getfixturevalue(request.param)

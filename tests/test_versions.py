@@ -190,7 +190,7 @@ def save_several(place, first):
         place.save(state(step), tag=str(step), durable=False)
 
 
-@pytest.mark.parametrize("where", ["on_disk", "on_s3"])
+@pytest.mark.parametrize("where", ["on_disk", "on_s3", "on_gcs"])
 def test_racing_processes_lose_no_commit(request, where):
     place = request.getfixturevalue(where)
     with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
@@ -306,7 +306,7 @@ def test_a_failed_save_leaves_the_old_version_and_nothing_else(place, monkeypatc
     assert place.snapshot() == before
 
 
-@pytest.mark.parametrize("where", ["on_disk", "on_s3"])
+@pytest.mark.parametrize("where", ["on_disk", "on_s3", "on_gcs"])
 @pytest.mark.parametrize(("method", "left"), [("write", 0), ("swap", 0), ("delete_folder", 1)])
 def test_a_killed_save_leaves_a_whole_version(request, once, where, method, left):
     place = request.getfixturevalue(where)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tensorstore_py._errors import (
     ArgumentError,
@@ -13,8 +13,15 @@ from tensorstore_py._errors import (
 from tensorstore_py.plugin import Location, Probe, Source
 from tensorstore_py.plugin._registry import registry
 
+
+class Filesystem(Protocol):
+    """An fsspec filesystem."""
+
+    def cat_file(self, path: str) -> Any: ...
+
+
 Url: TypeAlias = str | os.PathLike[str]
-StorageOptions: TypeAlias = Mapping[str, Any] | None
+StorageOptions: TypeAlias = Mapping[str, Any] | Filesystem | None
 
 _T = TypeVar("_T")
 _MAX_RESTARTS = 8

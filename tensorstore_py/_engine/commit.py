@@ -7,7 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorstore_py._engine import roots
-from tensorstore_py._errors import ExistsError, StorageError, TensorStoreError, add_context
+from tensorstore_py._errors import (
+    AccessError,
+    ExistsError,
+    StorageError,
+    TensorStoreError,
+    add_context,
+)
 from tensorstore_py._layout.documents import DOCUMENT_NAME
 from tensorstore_py._layout.names import is_version_id
 from tensorstore_py._layout.root import Root, VersionEntry
@@ -56,6 +62,8 @@ class Commit:
     def _claim(self) -> Root:
         """Give the root, creating an empty one if the place is free."""
         checkpoint = self._checkpoint
+        if getattr(checkpoint.store, "read_only", False):
+            raise AccessError(f"{checkpoint.url} is read-only; save elsewhere, and copy the folder")
         probe = Probe(checkpoint)
         if document := roots.our_document(probe):
             return roots.as_root(document, checkpoint)

@@ -1,48 +1,79 @@
 """Reaches every URL that fsspec can, with the best store that we have for its filesystem."""
 
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
 from tensorstore_py._errors import ArgumentError, MissingDependencyError, suggest
-from tensorstore_py._transports.generic import FsspecStore
 from tensorstore_py._transports.s3 import S3Store
-from tensorstore_py.plugin import Store, Transport
-from tensorstore_py.plugin._secrets import url_secrets
+from tensorstore_py.plugin import Location, Store, Transport
+from tensorstore_py.plugin._location import GivenFilesystem, connect
 
 _S3 = ("s3", "s3a")
+_GCS = ("gs", "gcs")
+_WEB = ("http", "https")
 _CACHES = ("blockcache", "cached", "filecache", "simplecache")
-_EXTRAS = dict.fromkeys(_S3, "s3")
+_EXTRAS = dict.fromkeys(_S3, "s3") | dict.fromkeys(_GCS, "gcs")
+# Of these only the folder matters: what we cache never goes stale, and has names of our own.
+_CACHE_OPTIONS = ("cache_storage", "cache_check", "check_files", "expiry_time", "same_names")
 
 
 class FsspecTransport(Transport):
     name = "fsspec"
 
     def connect(self, url: str, storage_options: Mapping[str, Any]) -> tuple[Store, str]:
+        # These bring in asyncio and zipfile, which local work should not wait for.
+        from tensorstore_py._transports import cached, loop, objects, zip  # noqa: A004, PLC0415
+
+        if isinstance(storage_options, GivenFilesystem):
+            return objects.connect_object(storage_options.filesystem, url)
         fsspec = import_module("fsspec")
-        first_link = url.partition("::")[0]
-        protocol = first_link.partition("://")[0]
+        protocol = re.split("://|::", url, maxsplit=1)[0]
+        first_link, _, rest = url.partition("::")
         filesystem_class = _filesystem_class(fsspec, protocol)
+        if protocol not in (*_S3, *_GCS, *_WEB, *_CACHES, "zip"):
+            filesystem, path = fsspec.url_to_fs(url, **storage_options)
+            return objects.plain_store(filesystem, url.removeprefix(first_link)), path.rstrip("/")
+
+        # Our tuning would otherwise displace what fsspec's own configuration says.
+        options = fsspec.config.apply_config(filesystem_class, _flat(storage_options, protocol))
+        path = first_link.partition("://")[2]
         if protocol in _CACHES:
-            raise ArgumentError(f"{protocol} would hide later saves; leave it out of the URL")
+            if options.get("compression"):
+                raise ArgumentError("a cache that decompresses is not supported")
+            own = {name: options.pop(name) for name in _CACHE_OPTIONS if name in options}
+            folder = own.get("cache_storage", "TMP")
+            origin, path = connect(*_target(protocol, rest or path, options))
+            folder = folder[-1] if isinstance(folder, list | tuple) else folder
+            return cached.CachedStore(origin, folder), path
+        if protocol == "zip":
+            options.pop("mode", None)
+            archive = Location.of(*_target(protocol, rest or options.pop("fo", ""), options))
+            return zip.ZipStore(archive), path.strip("/")
+
         if protocol in _S3:
-            from tensorstore_py._transports.loop import io_loop  # noqa: PLC0415 - asyncio is slow
-
-            # Our tuning would otherwise displace what fsspec's own configuration says.
-            options = fsspec.config.apply_config(filesystem_class, dict(storage_options))
-            filesystem = filesystem_class(**{"loop": io_loop(), **S3Store.tuned(options)})
-            return S3Store(filesystem), _s3_path(url)
-        filesystem, path = fsspec.url_to_fs(url, **storage_options)
-        return FsspecStore(filesystem, url.removeprefix(first_link)), path.rstrip("/")
+            options = S3Store.tuned(options)
+        return objects.connect_object(loop.new_client(filesystem_class, options), url)
 
 
-def _s3_path(url: str) -> str:
-    path = url.partition("://")[2].strip("/")
-    if not path:
-        raise ArgumentError(f"{url} names no bucket")
-    if url_secrets(url):
-        raise ArgumentError("an S3 URL takes no credentials; pass them in storage_options")
-    return path
+def _flat(options: Mapping[str, Any], protocol: str) -> dict[str, Any]:
+    """Lift the options that are filed under a link's protocol, as they are for a chained URL."""
+    flat = dict(options)
+    families = (_S3, _GCS, _WEB, _CACHES)
+    aliases = next((names for names in families if protocol in names), (protocol,))
+    for alias in aliases:
+        flat |= flat.pop(alias, {})
+    return flat
+
+
+def _target(protocol: str, url: object, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Give the URL that a link wraps, with all the options that the link had no use for."""
+    if not url:
+        raise ArgumentError(f"{protocol} needs a URL to wrap, as in {protocol}::s3://bucket/name")
+    target = options.pop("target_protocol", None)
+    options |= options.pop("target_options", None) or {}
+    return f"{target}://{url}" if target and "://" not in str(url) else str(url), options
 
 
 def _filesystem_class(fsspec: Any, protocol: str) -> Any:

@@ -8,16 +8,19 @@ from typing import Any
 from tensorstore_py.plugin import Store
 from tensorstore_py.plugin._transport import Bytes
 
+_REVISION_FIELDS = ("generation", "ETag", "etag", "mtime", "last_modified", "LastModified")
+
 _swap_lock = threading.Lock()
+_archive_lock = threading.RLock()
 
 
-def _renew_swap_lock() -> None:
-    global _swap_lock  # noqa: PLW0603
-    _swap_lock = threading.Lock()
+def _renew_locks() -> None:
+    global _swap_lock, _archive_lock  # noqa: PLW0603
+    _swap_lock, _archive_lock = threading.Lock(), threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):  # a child has no thread to release a lock that was held
-    os.register_at_fork(after_in_child=_renew_swap_lock)
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class FsspecStore(Store):
@@ -41,11 +44,23 @@ class FsspecStore(Store):
         return data
 
     def size(self, path: str) -> int:
+        return int(self.info(path)["size"])
+
+    def revision(self, path: str) -> str | None:
+        """Give something that changes whenever the object does, if the filesystem has any."""
+        info = self.info(path)
+        marks = (f"{info[field]} {info['size']}" for field in _REVISION_FIELDS if info.get(field))
+        return next(marks, None)
+
+    def info(self, path: str) -> dict[str, Any]:
         self.filesystem.invalidate_cache(path)
-        info = self.filesystem.info(path)
+        try:
+            info: dict[str, Any] = self.filesystem.info(path)
+        except NotADirectoryError as error:
+            raise FileNotFoundError(path) from error
         if info["type"] == "directory":
             raise FileNotFoundError(path)
-        return int(info["size"])
+        return info
 
     def list_folder(self, path: str) -> list[str]:
         self.filesystem.invalidate_cache(path)
@@ -87,3 +102,16 @@ class FsspecStore(Store):
             is_folder = entries[name]["type"] == "directory"
             with suppress(FileNotFoundError):
                 (self.filesystem.rmdir if is_folder else self.filesystem.rm_file)(name)
+
+
+class ArchiveStore(FsspecStore):
+    """An archive's members share one file position, so they are read one at a time."""
+
+    concurrency = 1
+    read_only = True
+
+    def read(self, path: str, start: int, stop: int | None) -> Bytes:
+        with _archive_lock:
+            size = self.size(path)
+            stop = size if stop is None else min(stop, size)
+            return super().read(path, start, stop) if start < stop else b""

@@ -1,12 +1,16 @@
-"""The event loop for our S3 clients. Unlike fsspec's, it outlasts a fork and the main thread."""
+"""The event loop for our clients. Unlike fsspec's, it outlasts a fork and the main thread."""
 
 import asyncio
 import os
 import selectors
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
-from typing import Any
+from importlib import import_module
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 # A forked child shares its parent's epoll set. On closing the connections that it inherited,
 # it would take them out of that set, and the parent's next requests would hang.
@@ -14,6 +18,10 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        super().__init__(_Selector())
+        self.last_clients: list[object] = []
+
     def run_in_executor(  # type: ignore[override]
         self, executor: Any, func: Callable[..., Any], *args: Any
     ) -> asyncio.Future[Any]:
@@ -28,12 +36,30 @@ class _Loop(asyncio.SelectorEventLoop):
             return future
 
 
-def io_loop() -> asyncio.AbstractEventLoop:
+def run(loop: asyncio.AbstractEventLoop, job: Callable[[], Awaitable[_T]]) -> _T:
+    """Run a job on a client's loop, and wait for its result."""
+    result: _T = import_module("fsspec.asyn").sync(loop, job)
+    return result
+
+
+def new_client(filesystem_class: Any, options: Mapping[str, Any]) -> Any:
+    """Make an asynchronous filesystem that runs on our loop."""
+    loop = io_loop()
+    if not getattr(weakref.finalize, "_shutdown", False):
+        return filesystem_class(**{"loop": loop, **options})
+    # A save from `atexit`, after finalizers have closed the older clients. None will run for
+    # this one, which would complain if it were collected.
+    client = filesystem_class(**{"loop": loop, **options, "skip_instance_cache": True})
+    loop.last_clients.append(client)
+    return client
+
+
+def io_loop() -> _Loop:
     return _loop_of(os.getpid())  # a forked child lacks the thread that ran its parent's
 
 
 @cache
 def _loop_of(pid: int) -> _Loop:
-    loop = _Loop(_Selector())
+    loop = _Loop()
     threading.Thread(target=loop.run_forever, name="tensorstore_py.io", daemon=True).start()
     return loop

@@ -1,6 +1,7 @@
 """A path in a store, with checked lengths and clear errors. All I/O goes through here."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -30,6 +31,27 @@ with suppress(RuntimeError):
     import_module("concurrent.futures.thread")
 
 
+class GivenFilesystem(dict[str, Any]):
+    """A filesystem object in place of options. Its items are those it was made with."""
+
+    def __init__(self, filesystem: Any) -> None:
+        super().__init__(filesystem.storage_options, arguments=filesystem.storage_args)
+        self.filesystem = filesystem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GivenFilesystem, (self.filesystem,)
+
+
+def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Store, str]:
+    """Give the store of the first transport that accepts a URL, and the path within it."""
+    for transport in registry().transports:
+        if isinstance(storage_options, GivenFilesystem) and transport.name != "fsspec":
+            continue  # it would go around the caller's object
+        if opened := transport.connect(url, storage_options):
+            return opened
+    raise ArgumentError(f"no transport accepts {redact(url)}")
+
+
 class _Connection:
     """A store that is opened anew in each process, since clients survive no fork or pickle."""
 
@@ -48,12 +70,9 @@ class _Connection:
         return self._store
 
     def open(self) -> str:
-        for transport in registry().transports:
-            if opened := transport.connect(self.url, self.storage_options):
-                self._store, path = opened
-                self._pid = os.getpid()
-                return path
-        raise ArgumentError(f"no transport accepts {redact(self.url)}")
+        self._store, path = connect(self.url, self.storage_options)
+        self._pid = os.getpid()
+        return path
 
     def explain(self, error: Exception, action: str) -> TensorStoreError:
         """Turn whatever a store raised into one of our errors."""
@@ -97,14 +116,10 @@ class Location:
         self._path = path
 
     @classmethod
-    def of(cls, url: object, storage_options: Mapping[str, Any] | None = None) -> Self:
-        """Find the transport for a URL or a path."""
+    def of(cls, url: object, storage_options: object = None) -> Self:
+        """Find the transport for a URL or a path, given options or an fsspec filesystem."""
         text = _url_text(url)
-        if not isinstance(storage_options, Mapping | None):
-            kind = type(storage_options).__name__
-            raise UnsupportedError(f"storage_options must be a mapping, not {kind}")
-        own_options = getattr(url, "storage_options", {})  # as a UPath has
-        connection = _Connection(text, {**own_options, **(storage_options or {})})
+        connection = _Connection(text, _options(url, storage_options))
         try:
             path = connection.open()
         except TensorStoreError:
@@ -155,6 +170,12 @@ class Location:
             return b""
         data = self._call("read", self.store.read_into, start, scratch)
         return self._of_length(data, start, start + len(scratch))
+
+    def read_scattered(self, start: int, buffers: list[memoryview]) -> bool:
+        """Fill the buffers in turn, if the store can do that directly; say whether it did."""
+        return self._call("read", self.store.read_scattered, start, buffers) == sum(
+            map(len, buffers)
+        )
 
     def read_at_most(self, limit: int) -> Bytes:
         """Give the object's first `limit` bytes, or all of a shorter one."""
@@ -210,6 +231,18 @@ class Location:
                 f" and {len(data)} came"
             )
         return data
+
+
+def _options(url: object, given: object) -> Mapping[str, Any]:
+    fsspec = sys.modules.get("fsspec")  # whoever holds a filesystem has imported it
+    if isinstance(given, getattr(fsspec, "AbstractFileSystem", ())):
+        return GivenFilesystem(given)
+    if not isinstance(given, Mapping | None):
+        raise UnsupportedError(
+            f"storage_options must be a mapping or an fsspec filesystem, not {type(given).__name__}"
+        )
+    own_options = getattr(url, "storage_options", {})  # as a UPath has
+    return {**own_options, **(given or {})}
 
 
 def _url_text(url: object) -> str:

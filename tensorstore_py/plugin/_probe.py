@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from tensorstore_py._errors import NotFoundError
+from tensorstore_py._errors import AccessError, NotFoundError
 from tensorstore_py.plugin._location import Location
 
 _HEAD_BYTES = 64 << 10
@@ -36,5 +36,9 @@ class Probe:
             try:
                 self._files[name] = (self.location / name).read_document()
             except NotFoundError:
+                self._files[name] = None
+            except AccessError:
+                if not self.head:  # a signed URL opens its one file, and nothing beneath it
+                    raise
                 self._files[name] = None
         return self._files[name]

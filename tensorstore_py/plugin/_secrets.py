@@ -47,6 +47,8 @@ def _option_secrets(value: object, *, sensitive: bool) -> Iterator[str]:
         for name, item in value.items():
             is_secret = sensitive or bool(_SECRET_OPTION.search(str(name)))
             yield from _option_secrets(item, sensitive=is_secret)
+    elif hasattr(value, "storage_options"):  # a filesystem that another one wraps
+        yield from _option_secrets(value.storage_options, sensitive=sensitive)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _option_secrets(item, sensitive=sensitive)

@@ -34,6 +34,8 @@ class Proxy(ThreadingHTTPServer):
         self.traffic = Traffic()
         self.before_request = lambda method, path: None
         """Called on the request's own thread, so it may hold the request up."""
+        self.refusal = lambda method, path: None
+        """May give a status to answer with, in place of asking the server."""
         self.loses_reply = lambda method, path: False
         """Asked once the server has answered. If true, the client is cut off instead."""
 
@@ -60,6 +62,11 @@ class _Handler(BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.before_request(self.command, self.path)
+        if status := self.server.refusal(self.command, self.path):
+            self.send_response_only(status)
+            self.send_header("Content-Length", 0)
+            self.end_headers()
+            return
         upstream = http.client.HTTPConnection(self.server.upstream)
         try:
             # The Host header goes on unchanged, since the signature covers it.
