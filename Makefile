@@ -1,14 +1,26 @@
 PYTHON ?= python3
 VENV := .venv
 DEMO_VENV := .venv-demo
+PY312_VENV := .venv-py312
+NABLA_VENV := .venv-nabla
 
-.PHONY: demo test lint bench
+# The tests that need no framework.
+CORE_TESTS := $(patsubst %,tests/test_%.py,damage errors numpy_only planner properties \
+	request_counts scheduler versions zarr_dtypes zarr_readers)
+
+.PHONY: demo test test-py312 test-nabla lint bench
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest
+
+test-py312: $(PY312_VENV)/.installed
+	$(PY312_VENV)/bin/pytest $(CORE_TESTS)
+
+test-nabla: $(NABLA_VENV)/.installed
+	$(NABLA_VENV)/bin/pytest plugins/nabla/tests
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -24,7 +36,19 @@ $(DEMO_VENV)/.installed: pyproject.toml
 	$(DEMO_VENV)/bin/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.installed: pyproject.toml requirements/test.txt requirements/pins.txt
+$(VENV)/.installed: pyproject.toml $(wildcard plugins/*/pyproject.toml) \
+		requirements/test.txt requirements/pins.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --no-compile -r requirements/test.txt -c requirements/pins.txt
+	touch $@
+
+$(PY312_VENV)/.installed: pyproject.toml requirements/py312.txt requirements/py312-pins.txt
+	python="$$(.ci/python312)" && "$$python" -m venv $(PY312_VENV)
+	$(PY312_VENV)/bin/pip install --quiet --no-compile -r requirements/py312.txt \
+		-c requirements/py312-pins.txt
+	touch $@
+
+$(NABLA_VENV)/.installed: pyproject.toml plugins/nabla/pyproject.toml requirements/nabla.txt
+	python="$$(.ci/python312)" && "$$python" -m venv $(NABLA_VENV)
+	$(NABLA_VENV)/bin/pip install --quiet --no-compile -r requirements/nabla.txt
 	touch $@

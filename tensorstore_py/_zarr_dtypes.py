@@ -11,13 +11,18 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from zarr.core.dtype import DataTypeValidationError
+import zarr.dtype
+import zarr.errors
 from zarr.core.dtype.common import HasEndianness, HasItemSize
 from zarr.dtype import ZDType, data_type_registry
 
 from tensorstore_py._dtypes import EXTENSION_DTYPES, DType
 from tensorstore_py._errors import ArgumentError, UnsupportedError
 
+# Newer zarr moved this error, and warns of its old place.
+_NoMatchError = getattr(zarr.errors, "DataTypeValidationError", None) or (
+    zarr.dtype.DataTypeValidationError
+)
 _NAMES = [name for name in EXTENSION_DTYPES if name.startswith(("bfloat16", "float8_"))]
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
@@ -37,7 +42,7 @@ class _Float(ZDType[Any, Any], HasItemSize):
         if dtype != cls._native or any(
             getattr(rival, "dtype_cls", None) is cls.dtype_cls for rival in rivals
         ):
-            raise DataTypeValidationError(f"{cls.__name__} does not stand for {dtype}")
+            raise _NoMatchError(f"{cls.__name__} does not stand for {dtype}")
         return cls()
 
     def to_native_dtype(self) -> DType:
@@ -45,12 +50,12 @@ class _Float(ZDType[Any, Any], HasItemSize):
 
     @classmethod
     def _from_json_v2(cls, data: object) -> Self:
-        raise DataTypeValidationError(f"Zarr v2 has no {cls._native}")
+        raise _NoMatchError(f"Zarr v2 has no {cls._native}")
 
     @classmethod
     def _from_json_v3(cls, data: object) -> Self:
         if data != cls._zarr_v3_name:
-            raise DataTypeValidationError(f"{data!r} is not {cls._native}")
+            raise _NoMatchError(f"{data!r} is not {cls._native}")
         return cls()
 
     def to_json(self, zarr_format: int) -> Any:
