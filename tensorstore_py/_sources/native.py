@@ -11,6 +11,7 @@ from tensorstore_py._engine.buffers import BufferPool
 from tensorstore_py._engine.reader import read_tasks
 from tensorstore_py._errors import (
     CorruptError,
+    MissingDependencyError,
     NotFoundError,
     TensorStoreError,
     VersionReplacedError,
@@ -32,6 +33,7 @@ from tensorstore_py.plugin import (
     TensorInfo,
     TensorRef,
 )
+from tensorstore_py.plugin._registry import registry
 
 
 class NativeFormat(Format):
@@ -131,7 +133,16 @@ class NativeSource(Source):
     def tensor_url(self, key: str) -> str:
         return (self._folder / key).url
 
+    def check(self, key: str) -> None:
+        if compression := self._stored[key].array.compression:
+            try:
+                registry().stored_codec(compression.name)
+            except MissingDependencyError as error:
+                raise MissingDependencyError(f"{self._named(key)} of {self.url}: {error}") from None
+
     def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
+        for request in requests:
+            self.check(request.key)
         pool = BufferPool()
         for request in requests:
             key = request.key
@@ -154,6 +165,9 @@ class NativeSource(Source):
         try:
             yield
         except TensorStoreError as error:
-            path = next(path for path, ref in tensor_paths(self._tree) if ref.key == key)
-            add_context(error, before=f"tensor {shown(path or (key,))}: ")
+            add_context(error, before=f"{self._named(key)}: ")
             raise
+
+    def _named(self, key: str) -> str:
+        path = next(path for path, ref in tensor_paths(self._tree) if ref.key == key)
+        return f"tensor {shown(path or (key,))}"

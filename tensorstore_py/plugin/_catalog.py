@@ -1,6 +1,6 @@
 """What the loaded plugins provide, and look-ups whose misses say what to do."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorstore_py._errors import ArgumentError, MissingDependencyError, PluginError, suggest
@@ -9,37 +9,45 @@ from tensorstore_py.plugin._codec import Codec
 from tensorstore_py.plugin._source import Format
 from tensorstore_py.plugin._transport import Transport
 
+ALLOWED_VARIABLE = "TENSORSTORE_PY_PLUGINS"
+
+_Provided = list[tuple[str, Any]]
+"""Objects, each after the name of its plugin."""
+
 
 class Catalog:
     """An unchanging snapshot, so that readers need no lock."""
 
-    def __init__(self, provided: Mapping[str, Iterable[Any]], failures: Mapping[str, str]) -> None:
+    def __init__(self, provided: Mapping[str, Iterable[Any]], absences: Iterable[str]) -> None:
         # Later plugins come first, so that one can claim a subclass of another's tensors.
         items = [(plugin, item) for plugin in reversed(list(provided)) for item in provided[plugin]]
-        self.failures = dict(failures)
-        self._backends: dict[str, Backend] = _by_name(items, Backend, "backend")
-        self._codecs: dict[str, Codec] = _by_name(items, Codec, "codec")
-        formats: Iterable[Format] = _by_name(items, Format, "source").values()
-        transports = [item for _, item in items if isinstance(item, Transport)]
-        self.backends = list(dict.fromkeys(self._backends.values()))
-        self.codecs = list(dict.fromkeys(self._codecs.values()))
-        self.formats = sorted(formats, key=lambda format_: -format_.priority)
-        self.transports = sorted(transports, key=lambda transport: -transport.priority)
+        backends, codecs = _of_kind(items, Backend), _of_kind(items, Codec)
+        formats, transports = _of_kind(items, Format), _of_kind(items, Transport)
+        self._absences = tuple(absences)
+        self._backends: dict[str, Backend] = _index(backends, "a backend called", _names)
+        self._codecs: dict[str, Codec] = _index(codecs, "a codec called", _names)
+        self._stored: dict[str, Codec] = _index(codecs, "a codec with the Zarr name", _zarr_names)
+        _index(formats, "a source called", _names)
+        self.backends: list[Backend] = [backend for _, backend in backends]
+        self.codecs: list[Codec] = [codec for _, codec in codecs]
+        self.formats: list[Format] = _by_priority(formats)
+        self.transports: list[Transport] = _by_priority(transports)
 
     def backend(self, name: object) -> Backend:
         backend = self._backends.get(name.lower()) if isinstance(name, str) else None
         if backend is None:
             raise ArgumentError(self._unknown("backend", name, self._backends))
         if not backend.is_installed():
+            has_extra = type(backend).__module__.startswith("tensorstore_py.")
+            remedy = f": pip install 'tensorstore-py[{backend.name}]'" if has_extra else ""
             raise MissingDependencyError(
-                f"the {backend.name} backend needs a package that is not installed:"
-                f" pip install 'tensorstore-py[{backend.name}]'"
+                f"the {backend.name} backend needs a package that is not installed{remedy}"
             )
         return backend
 
     def default_backend(self, recorded: str | None) -> Backend:
         """Give the backend that saved a tensor, or numpy where that cannot be had."""
-        backend = self._backends.get(recorded or "numpy")
+        backend = self._backends.get((recorded or "numpy").lower())
         return backend if backend and backend.is_installed() else self._backends["numpy"]
 
     def codec(self, name: object) -> Codec:
@@ -49,19 +57,16 @@ class Catalog:
         return codec
 
     def stored_codec(self, zarr_name: str) -> Codec:
-        for codec in reversed(self._codecs.values()):
-            if codec.zarr_name == zarr_name:
-                return codec
-        raise MissingDependencyError(
-            f"it is compressed with the codec {zarr_name!r}, which no installed plugin provides"
-            f"{self.failure_note()}"
-        )
+        if zarr_name not in self._stored:
+            raise MissingDependencyError(
+                f"it needs the codec {zarr_name!r}: install a plugin that provides it"
+                f"{self.failure_note()}"
+            )
+        return self._stored[zarr_name]
 
     def failure_note(self) -> str:
-        """Give a clause on the plugins that failed to load, for errors that they may explain."""
-        return "".join(
-            f" (plugin {name!r} failed to load: {why})" for name, why in self.failures.items()
-        )
+        """Give a clause on the plugins that did not load, for errors that they may explain."""
+        return "".join(f" ({absence})" for absence in self._absences)
 
     def _unknown(self, kind: str, name: object, known: Mapping[str, object]) -> str:
         return (
@@ -70,21 +75,31 @@ class Catalog:
         )
 
 
-def _by_name(items: list[tuple[str, Any]], kind: type, noun: str) -> dict[str, Any]:
+def _of_kind(items: _Provided, kind: type) -> _Provided:
+    return [(plugin, item) for plugin, item in items if isinstance(item, kind)]
+
+
+def _index(items: _Provided, what: str, names: Callable[[Any], list[str]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     providers: dict[str, str] = {}
     for plugin, item in items:
-        if not isinstance(item, kind):
-            continue
-        for name in map(str.lower, _names_of(item)):
+        for name in dict.fromkeys(names(item)):
             if name in found:
                 raise PluginError(
-                    f"plugins {plugin!r} and {providers[name]!r} both provide a {noun} called"
-                    f" {name!r}: uninstall one, or leave it out of TENSORSTORE_PY_PLUGINS"
+                    f"plugins {plugin!r} and {providers[name]!r} both provide {what} {name!r}:"
+                    f" remove one, or list only the plugins that you want in {ALLOWED_VARIABLE}"
                 )
             found[name], providers[name] = item, plugin
     return found
 
 
-def _names_of(item: Any) -> tuple[str, ...]:
-    return (item.name, *getattr(item, "aliases", ()))
+def _names(item: Any) -> list[str]:
+    return [name.lower() for name in (item.name, *getattr(item, "aliases", ()))]
+
+
+def _zarr_names(codec: Codec) -> list[str]:
+    return [] if codec.zarr_name is None else [codec.zarr_name]
+
+
+def _by_priority(items: _Provided) -> list[Any]:
+    return sorted((item for _, item in items), key=lambda item: -item.priority)

@@ -1,104 +1,85 @@
-"""Finds plugins, checks what they provide, and keeps the catalog."""
+"""Finds plugins, and keeps the catalog of what they provide."""
 
+import logging
 import os
 import threading
-import warnings
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pluggy
+from tensorstore_py._errors import PluginError, suggest
+from tensorstore_py.plugin._catalog import ALLOWED_VARIABLE, Catalog
+from tensorstore_py.plugin._hooks import PROJECT
+from tensorstore_py.plugin._intake import collect, failure
 
-from tensorstore_py._errors import PluginError
-from tensorstore_py.plugin import _hooks
-from tensorstore_py.plugin._backend import Backend
-from tensorstore_py.plugin._catalog import Catalog
-from tensorstore_py.plugin._codec import Codec
-from tensorstore_py.plugin._source import Format
-from tensorstore_py.plugin._transport import Transport
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
-_ALLOWED_VARIABLE = "TENSORSTORE_PY_PLUGINS"
 _BUILT_IN = ("_backends", "_codecs", "_sources", "_transports")
-_KINDS: dict[str, type] = {
-    "tensorstore_backends": Backend,
-    "tensorstore_codecs": Codec,
-    "tensorstore_sources": Format,
-    "tensorstore_transports": Transport,
-}
+
+# Not `warnings`, whose filters could turn one plugin's failure into everyone's.
+_log = logging.getLogger(PROJECT)
 
 
 class _Plugins:
     def __init__(self) -> None:
-        self._manager = pluggy.PluginManager(_hooks.PROJECT)
-        self._manager.add_hookspecs(_hooks)
+        self.is_complete = False
+        self._plugins: dict[str, object] = {}
         self._provided: dict[str, list[Any]] = {}
-        self._failures: dict[str, str] = {}
+        self._absences: list[str] = []
 
     def catalog(self) -> Catalog:
-        return Catalog(self._provided, self._failures)
+        return Catalog(self._provided, self._absences)
 
     def discover(self) -> None:
-        from importlib.metadata import entry_points  # noqa: PLC0415 - slow to import
-
         for package in _BUILT_IN:
-            self.add(import_module(f"tensorstore_py.{package}"), None)
-        setting = os.environ.get(_ALLOWED_VARIABLE)
-        allowed = None if setting is None else {name.strip() for name in setting.split(",")}
-        for entry in sorted(entry_points(group=_hooks.PROJECT), key=lambda entry: entry.name):
-            if allowed is not None and entry.name not in allowed:
-                continue
+            self.add(import_module(f"{PROJECT}.{package}"), f"{PROJECT}.{package}")
+        for entry in self._allowed_entry_points():
             try:
-                self.add(entry.load(), entry.name)
-            except Exception as error:
-                self._failures[entry.name] = why = f"{type(error).__name__}: {error}"
-                message = f"the tensorstore_py plugin {entry.name!r} failed to load: {why}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                self._load(entry)
+            except PluginError as error:
+                self._absences.append(str(error))
+                _log.warning("%s: %s", PROJECT, error)
+        self.is_complete = True
 
-    def add(self, plugin: object, name: str | None) -> None:
-        name = name or self._manager.get_canonical_name(plugin)
-        if self._manager.is_registered(plugin) or self._manager.has_plugin(name):
-            raise PluginError(f"plugin {name!r} is already registered")
-        try:
-            self._manager.register(plugin, name)
-            self._manager.check_pending()
-            self._provided[name] = self._collect(plugin, name)
-        except Exception as error:
-            self._manager.unregister(plugin, name)
-            if isinstance(error, pluggy.PluginValidationError):
-                raise PluginError(f"plugin {name!r} is malformed: {error}") from error
-            raise
+    def add(self, plugin: object, name: str) -> None:
+        if name in self._plugins or self._name_of(plugin):
+            raise PluginError(f"plugin {self._name_of(plugin) or name!r} is already registered")
+        self._provided[name] = collect(plugin, name)
+        self._plugins[name] = plugin
 
     def remove(self, plugin: object) -> None:
-        name = self._manager.get_name(plugin)
+        name = self._name_of(plugin)
         if name is None:
             raise PluginError(f"{plugin!r} is not registered")
-        self._manager.unregister(plugin)
-        del self._provided[name]
+        del self._plugins[name], self._provided[name]
 
-    def _collect(self, plugin: object, name: str) -> list[Any]:
-        hooks = self._manager.get_hookcallers(plugin)
-        if not hooks:
-            raise PluginError(f"plugin {name!r} has no function marked with @hookimpl")
-        others = [other for other in self._manager.get_plugins() if other is not plugin]
-        return [
-            _checked(item, _KINDS[hook.name], name)
-            for hook in hooks
-            for items in self._manager.subset_hook_caller(hook.name, others)()
-            for item in items
-        ]
+    def _name_of(self, plugin: object) -> str | None:
+        return next((name for name, other in self._plugins.items() if other is plugin), None)
 
+    def _allowed_entry_points(self) -> "list[EntryPoint]":
+        from importlib.metadata import entry_points  # noqa: PLC0415 - slow to import
 
-def _checked(item: Any, kind: type, plugin: str) -> Any:
-    if not isinstance(item, kind):
-        raise PluginError(f"plugin {plugin!r} gave {item!r}, not an instance of {kind.__name__}")
-    for attribute in ("name", "zarr_name") if isinstance(item, Codec) else ("name",):
-        if not hasattr(item, attribute):
-            raise PluginError(f"{type(item).__name__} of plugin {plugin!r} has no `{attribute}`")
-    if getattr(item, "api_version", 1) > _hooks.API_VERSION:
-        raise PluginError(
-            f"plugin {plugin!r} needs a plugin API newer than {_hooks.API_VERSION}:"
-            " upgrade tensorstore-py"
-        )
-    return item
+        entries = sorted(entry_points(group=PROJECT), key=lambda entry: (entry.name, entry.value))
+        if (setting := os.environ.get(ALLOWED_VARIABLE)) is None:
+            return entries
+        allowed = {name.strip() for name in setting.split(",")} - {""}
+        installed = {entry.name for entry in entries}
+        for name in sorted(allowed - installed):
+            hint = suggest(name, installed)
+            _log.warning("%s names %r, which is not installed%s", ALLOWED_VARIABLE, name, hint)
+        if left_out := sorted(installed - allowed):
+            self._absences.append(f"{ALLOWED_VARIABLE} leaves out {', '.join(map(repr, left_out))}")
+        return [entry for entry in entries if entry.name in allowed]
+
+    def _load(self, entry: "EntryPoint") -> None:
+        # Two distributions may choose one name, and neither may hide the other.
+        name = f"{entry.name} = {entry.value}" if entry.name in self._plugins else entry.name
+        try:
+            plugin = entry.load()
+        except (Exception, SystemExit) as error:
+            raise PluginError(failure(name, error)) from error
+        if not self._name_of(plugin):  # it may have registered itself on import
+            self.add(plugin, name)
 
 
 _lock = threading.RLock()
@@ -116,39 +97,41 @@ def _discovered() -> _Plugins:
         except BaseException:
             _plugins = None
             raise
-        _forget_catalog()
     return _plugins
 
 
-def _forget_catalog() -> None:
+def _publish(plugins: _Plugins) -> Catalog:
     global _catalog  # noqa: PLW0603
-    _catalog = None
+    catalog = plugins.catalog()
+    if plugins.is_complete:  # other threads must not see what a plugin sees while it is imported
+        _catalog = catalog
+    return catalog
 
 
 def registry() -> Catalog:
     """Give what the plugins provide, finding them on the first call."""
-    global _catalog  # noqa: PLW0603
-    if (catalog := _catalog) is None:
-        with _lock:
-            catalog = _catalog = _discovered().catalog()
-    return catalog
+    if (catalog := _catalog) is not None:
+        return catalog
+    with _lock:
+        return _publish(_discovered())
 
 
 def register(plugin: object, name: str | None = None) -> None:
     """Add a plugin at run time: a module or object with functions marked `@hookimpl`."""
+    name = name or getattr(plugin, "__name__", f"{type(plugin).__name__} at {id(plugin):#x}")
     with _lock:
         plugins = _discovered()
-        plugins.add(plugin, name)
+        plugins.add(plugin, str(name))
         try:
-            plugins.catalog()
+            _publish(plugins)
         except PluginError:
             plugins.remove(plugin)
             raise
-        _forget_catalog()
 
 
 def unregister(plugin: object) -> None:
     """Remove a plugin that `register` added."""
     with _lock:
-        _discovered().remove(plugin)
-        _forget_catalog()
+        plugins = _discovered()
+        plugins.remove(plugin)
+        _publish(plugins)

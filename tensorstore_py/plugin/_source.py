@@ -95,6 +95,10 @@ class Source(ABC):
     def plan(self, requests: Sequence[ReadRequest]) -> Iterable[Task]:
         """Give tasks that fill every request's `out`, or raise. Planning does no I/O."""
 
+    def check(self, key: str) -> None:
+        """Raise, without I/O, if the tensor cannot be read here, as when a codec is missing."""
+        return
+
     @property
     def concurrency(self) -> int:
         """How many of its tasks are worth running at once."""
