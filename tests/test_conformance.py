@@ -12,7 +12,7 @@ from tensorstore_py.testing import BackendSuite, CodecSuite, SourceSuite, Transp
 
 
 class TestBackends(BackendSuite):
-    @pytest.fixture(params=["numpy", "torch"])
+    @pytest.fixture(params=["numpy", "torch", "jax", "tensorflow", "paddle"])
     def backend(self, request):
         return registry().backend(request.param)
 
@@ -49,7 +49,7 @@ class TestFsspecTransport(TransportSuite):
     def transport(self):
         return FsspecTransport()
 
-    @pytest.fixture(params=["in_memory", "on_s3"])
+    @pytest.fixture(params=["in_memory", "on_s3", "on_gcs"])
     def place(self, request):
         return request.getfixturevalue(request.param)
 

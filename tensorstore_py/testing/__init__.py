@@ -2,7 +2,10 @@
 
 import pytest
 
-pytest.register_assert_rewrite(__name__)  # first, so that a failed check shows its values
+# Before the imports, so that a failed check shows its values.
+pytest.register_assert_rewrite(
+    *(f"{__name__}._{name}" for name in ("backend", "codec", "source", "support", "transport"))
+)
 
 from tensorstore_py.testing._backend import BackendSuite  # noqa: E402
 from tensorstore_py.testing._codec import CodecSuite  # noqa: E402

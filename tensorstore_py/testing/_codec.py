@@ -79,7 +79,7 @@ class CodecSuite:
             yield
 
     def test_the_default_level_is_one_of_its_levels(self, codec: Codec) -> None:
-        assert codec.default_level in (list(codec.levels) or [None])
+        assert codec.default_level in codec.levels if codec.levels else codec.default_level is None
 
     @pytest.mark.parametrize("kind", _TILES)
     def test_a_tile_comes_back(self, codec: Codec, kind: str) -> None:

@@ -1,7 +1,7 @@
 """What every readable format must do."""
 
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from tensorstore_py.testing._support import (
 
 Arrays = Mapping[str, Array]
 
-_POSITIONS = {
+_POSITIONS: dict[str, Callable[[int], range | Array]] = {
     "all": range,
     "the last": lambda side: range(side - 1, side),
     "the middle": lambda side: range(side // 3, side - side // 3),
