@@ -4,6 +4,9 @@ DEMO_VENV := .venv-demo
 PY312_VENV := .venv-py312
 NABLA_VENV := .venv-nabla
 
+# Installs skip compiling, so let Python keep what it compiles: the tests start many interpreters.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The tests that need no framework.
 CORE_TESTS := $(patsubst %,tests/test_%.py,damage errors numpy_only planner properties \
 	request_counts scheduler versions zarr_dtypes zarr_readers)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mlx import nn, optimizers
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_flatten
 from tensorstore_py_mlx import MlxBackend
 
 import tensorstore_py as tsp
@@ -93,7 +93,7 @@ def test_filling_an_array_leaves_those_made_from_it(tmp_path):
 
 def trainer(seed, width=8):
     mx.random.seed(seed)
-    model = nn.Sequential(nn.Linear(4, width), nn.BatchNorm(width), nn.ReLU(), nn.Linear(width, 1))
+    model = nn.Sequential(nn.Linear(4, width), nn.BatchNorm(width), nn.ReLU(), nn.Linear(width, 2))
     return {"model": model, "optimizer": optimizers.Adam(optimizers.cosine_decay(0.1, 10))}
 
 
@@ -101,8 +101,7 @@ def train(model, optimizer):
     inputs = mx.random.normal((16, 4), key=mx.random.key(7))
     for _ in range(3):
         _, gradients = nn.value_and_grad(model, lambda: mx.square(model(inputs) - 1).mean())()
-        # Loaded arrays are row-major, and MLX rounds a product differently for other strides.
-        optimizer.update(model, tree_map(mx.contiguous, gradients))
+        optimizer.update(model, gradients)
     return contents([model.parameters(), optimizer.state])
 
 
