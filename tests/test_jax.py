@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated
 
 import flax
@@ -16,6 +17,7 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 
 import tensorstore_py as tsp
+from tensorstore_py._backends import jax_devices
 from tensorstore_py._backends.jax import JaxBackend
 from tensorstore_py._dtypes import DTYPES, aligned_empty
 from tensorstore_py._errors import ArgumentError, UnsupportedError
@@ -78,6 +80,15 @@ def test_neither_direction_copies(dtype):
     array = JaxBackend().from_numpy(host, None)
     assert array.unsafe_buffer_pointer() == host.ctypes.data
     assert np.shares_memory(JaxBackend().to_numpy(array, np.s_[8:16, 0:32]), host)
+
+
+def test_a_box_is_cut_on_an_accelerator_without_narrowing():
+    values = np.arange(12).reshape(3, 4) + 2**40
+    with jax.enable_x64(True):
+        data = jax.device_put(values)
+    shard = SimpleNamespace(data=data, index=np.s_[:, :], device=SimpleNamespace(platform="gpu"))
+    array = SimpleNamespace(shape=data.shape, addressable_shards=[shard])
+    assert_same(jax_devices.fetch(array, np.s_[1:3, 0:2]), values[1:3, 0:2])
 
 
 def test_a_loaded_array_can_be_donated(in_memory):
