@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from tensorstore_py._api.delivery import Delivery, deliver, restored
+from tensorstore_py._api.delivery import Delivery, deliver, restored, variant_of
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._dtypes import Array, DType, Shape
 from tensorstore_py._errors import IndexingError, UnsupportedError, add_context
@@ -129,6 +129,8 @@ class LazyBackend(Backend):
         stored = tensor._reading.stored
         backend = tensor._backend or stored.backend or "numpy"
         variant = stored.variant if backend == stored.backend else None
+        if variant and (maker := choose_backend(None, stored)).name == backend:
+            variant = variant_of(tensor._reading, maker)
         return TensorInfo(tensor.shape, tensor.dtype, backend, variant)
 
     def to_numpy(self, tensor: LazyTensor, box: tuple[slice, ...]) -> Array:
