@@ -116,7 +116,9 @@ class TensorFlowBackend(Backend):
 
     def to_numpy(self, tensor: Any, box: tuple[slice, ...]) -> Array:
         value = _current_value(tensor)
-        if _is_on_host(value) or not box:
+        if value.shape.rank == 0:  # `np.asarray` fails on a scalar of bfloat16 and the like
+            return np.asarray(_tf().reshape(value, [1])).reshape(())
+        if _is_on_host(value):
             return boxed(np.asarray(value), box)
         return np.asarray(value[box])
 
