@@ -111,3 +111,5 @@ def add_context(error: TensorStoreError, *, before: str = "", after: str = "") -
         error.args = (error.errno, error.strerror)  # what a pickle keeps
     else:
         error.args = (f"{before}{error.args[0]}{after}", *error.args[1:])
+    if isinstance(error, ImportError):
+        error.msg = error.args[0]  # what it prints

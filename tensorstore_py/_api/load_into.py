@@ -93,6 +93,8 @@ def load_into(
         missing if strict else [],
         unexpected if strict else [],
     )
+    for delivery in (*filling.deliveries.values(), *fulfilment.deliveries):
+        source.check(delivery.reading.key)
     for delivery in fulfilment.deliveries:
         delivery.check()
     try:
