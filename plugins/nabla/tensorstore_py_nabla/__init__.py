@@ -37,8 +37,10 @@ def _numpy_dtypes() -> dict[Any, np.dtype[Any]]:
 
 
 def _bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Give the type in which `dtype` crosses DLPack, where numpy knows only its own."""
-    return np.dtype(f"u{dtype.itemsize}") if dtype.name in _EXTENSION_NAMES else dtype
+    """Give the type in which `dtype` crosses DLPack."""
+    # numpy exchanges only its own types, and MAX cannot import a 0-d bool.
+    as_integer = dtype.name in (*_EXTENSION_NAMES, "bool")
+    return np.dtype(f"u{dtype.itemsize}") if as_integer else dtype
 
 
 def _is_subclass(cls: type, module: str, name: str) -> bool:
