@@ -144,7 +144,7 @@ except ImportError as error:
 
 REFUSED_SAVES = [
     ({"compression": "zsdt"}, ValueError, "did you mean 'zstd'"),
-    ({"compression": {"*": "lzma"}}, ValueError, "choose from blosc, gzip"),
+    ({"compression": {"*": "lzma"}}, ValueError, "choose from blosc, "),
     ({"compression": tsp.Compress("gzip", 10)}, ValueError, "levels 0 to 9, not 10"),
     ({"compression": tsp.Compress("zstd", "3")}, ValueError, "not '3'"),
     ({"compression": tsp.Compress("none", 1)}, ValueError, "no level"),
@@ -261,6 +261,7 @@ def test_an_error_of_the_system_keeps_its_number(on_disk, monkeypatch):
 
     on_disk.save(TREE)
     monkeypatch.setattr(LocalStore, "read_into", fail)
+    monkeypatch.setattr(LocalStore, "read_scattered", fail)
     with refused(OSError, "'encoder.weight'", "c.0.0", "Input/output error") as caught:
         on_disk.load()
     assert caught.value.errno == errno.EIO

@@ -361,7 +361,7 @@ def test_a_handle_stays_on_its_version_or_says_that_it_is_gone(place):
 @pytest.mark.parametrize("moment", ["after the root", "between tensors"])
 def test_a_load_whose_version_is_replaced_starts_over(place, once, moment):
     def replace_after(read):
-        data = bytes(read())
+        data = read()
         place.save(state(2))
         return data
 
@@ -369,7 +369,7 @@ def test_a_load_whose_version_is_replaced_starts_over(place, once, moment):
     if moment == "after the root":
         once("read_document", "checkpoint/zarr.json", replace_after)
     else:
-        once("read_into", "", replace_after)
+        once("read_into" if "://" in place.url else "read_scattered", "", replace_after)
     assert_same(place.load(concurrency=1), state(2))
 
 

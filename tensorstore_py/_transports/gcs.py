@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 from tensorstore_py._errors import BucketNotFoundError
@@ -54,14 +55,12 @@ class GcsStore(FsspecStore):
         raise OSError("it changes too often to be read")
 
     def swap(self, path: str, data: bytes, token: object, *, durable: bool) -> bool:
-        from gcsfs.retry import GenerationMismatchError  # noqa: PLC0415 - an optional package
-
         condition = {"mode": "create"} if token is None else {"if_generation_match": token}
         uncached = {"cache_control": "no-store"}  # or a public root is served stale for an hour
         try:
             with _clear_errors(), _needing_bucket(path):
                 self.filesystem.pipe_file(path, data, fixed_key_metadata=uncached, **condition)
-        except (FileExistsError, GenerationMismatchError):
+        except (FileExistsError, import_module("gcsfs.retry").GenerationMismatchError):
             return False
         return True
 

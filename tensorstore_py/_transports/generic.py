@@ -15,7 +15,7 @@ _archive_lock = threading.RLock()
 
 
 def _renew_locks() -> None:
-    global _swap_lock, _archive_lock  # noqa: PLW0603
+    global _swap_lock, _archive_lock
     _swap_lock, _archive_lock = threading.Lock(), threading.RLock()
 
 
