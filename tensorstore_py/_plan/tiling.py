@@ -7,7 +7,8 @@ from tensorstore_py._dtypes import Shape
 from tensorstore_py._layout.grid import Grid, ceil_div
 
 _SHARES = 8
-_MIN_TILE_BYTES = 32 << 10
+_MIN_TILE_BYTES = 8 << 10
+_MIN_BAND_BYTES = 32 << 10
 _MAX_TILE_BYTES = 256 << 10
 _MAX_ROW_COST = _SHARES * _MAX_TILE_BYTES
 _MAX_SHARD_BYTES = 16 << 20
@@ -41,10 +42,11 @@ def _choose_tile(shape: Shape, itemsize: int) -> Shape:
     sides = list(shape)
     is_small = math.prod(shape) * itemsize <= _SHARES * _MAX_TILE_BYTES
     # A small array's columns would be fetched in one request anyway, so only its rows are cut.
-    for axis, length in enumerate(shape[:1] if is_small else shape):
+    cut, least = (shape[:1], _MIN_BAND_BYTES) if is_small else (shape, _MIN_TILE_BYTES)
+    for axis, length in enumerate(cut):
         for parts in (2, 4, _SHARES):
             side = _share_length(length, parts)
-            if math.prod(sides) // sides[axis] * side * itemsize >= _MIN_TILE_BYTES:
+            if math.prod(sides) // sides[axis] * side * itemsize >= least:
                 sides[axis] = side
     # Leading axes shrink first: that keeps one row cheap, and runs of bytes long.
     for axis, share in enumerate(tuple(sides)):

@@ -1,10 +1,11 @@
 """Local files, straight through the operating system."""
 
+import mmap
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -15,6 +16,7 @@ from tensorstore_py.plugin import Store, Transport
 from tensorstore_py.plugin._source import usable_cores
 from tensorstore_py.plugin._transport import Bytes
 
+_MOST_BUFFERS = 1024  # IOV_MAX
 _LOCAL_PREFIX = re.compile(r"(file|local):(//)?")
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*(://|::)")
 # What `Path("s3://bucket")` turns into. Saving there would quietly fill the local disk.
@@ -58,9 +60,26 @@ class LocalStore(Store):
         with _open_to_read(path) as file:
             return _fill(file, start, scratch)
 
+    def read_scattered(self, path: str, start: int, buffers: Sequence[memoryview]) -> int | None:
+        if not hasattr(os, "preadv") or len(buffers) > _MOST_BUFFERS:
+            return None
+        with _open_to_read(path) as file:
+            return os.preadv(file.fileno(), buffers, start)
+
     def size(self, path: str) -> int:
         with _open_to_read(path) as file:
             return os.fstat(file.fileno()).st_size
+
+    def revision(self, path: str) -> str:
+        status = os.stat(path)
+        return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
+
+    def map(self, path: str) -> memoryview | None:
+        with _open_to_read(path) as file:
+            try:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            except (OSError, ValueError):  # not every filesystem can
+                return None
 
     def list_folder(self, path: str) -> list[str]:
         try:
@@ -74,8 +93,11 @@ class LocalStore(Store):
     def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
         descriptor = _create(path)
         try:
+            done = 0
+            if isinstance(parts, list) and hasattr(os, "writev"):
+                done = os.writev(descriptor, parts[:_MOST_BUFFERS])
             for part in parts:
-                rest = memoryview(part)
+                rest, done = memoryview(part)[done:], max(done - len(part), 0)
                 while rest:
                     rest = rest[os.write(descriptor, rest) :]
         finally:

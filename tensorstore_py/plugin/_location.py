@@ -173,9 +173,8 @@ class Location:
 
     def read_scattered(self, start: int, buffers: list[memoryview]) -> bool:
         """Fill the buffers in turn, if the store can do that directly; say whether it did."""
-        return self._call("read", self.store.read_scattered, start, buffers) == sum(
-            map(len, buffers)
-        )
+        count = self._call("read", self.store.read_scattered, start, buffers)
+        return count == sum(map(len, buffers))
 
     def read_at_most(self, limit: int) -> Bytes:
         """Give the object's first `limit` bytes, or all of a shorter one."""
@@ -192,6 +191,12 @@ class Location:
 
     def size(self) -> int:
         return self._call("read", self.store.size)
+
+    def revision(self) -> str | None:
+        return self._call("read", self.store.revision)
+
+    def map(self) -> memoryview | None:
+        return self._call("read", self.store.map)
 
     def list_folder(self) -> list[str]:
         return self._call("list", self.store.list_folder)

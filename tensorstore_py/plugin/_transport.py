@@ -1,7 +1,7 @@
 """A transport moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -57,12 +57,24 @@ class Store(ABC):
     def delete_folder(self, path: str) -> None:
         """Delete a folder and all that is in it, if it exists."""
 
+    def revision(self, path: str) -> str | None:
+        """Give something that changes whenever the object does, if the filesystem has any."""
+        return None
+
+    def map(self, path: str) -> memoryview | None:
+        """Give a file that is not empty as read-only mapped memory, where that can be done."""
+        return None
+
     def read_into(self, path: str, start: int, scratch: memoryview) -> Bytes:
         """Like `read`, for `len(scratch)` bytes. The result may be a view of `scratch`."""
         return self.read(path, start, start + len(scratch))
 
+    def read_scattered(self, path: str, start: int, buffers: Sequence[memoryview]) -> int | None:
+        """Fill the buffers in turn and give the count, or None unless that saves a copy."""
+        return None
+
     def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
-        """Like `write`. Each part is valid only until the next one is asked for."""
+        """Like `write`. An iterator's parts are each valid only until the next is asked for."""
         data = bytearray()
         for part in parts:
             data += part

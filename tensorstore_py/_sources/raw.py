@@ -1,0 +1,71 @@
+"""Tensors that lie in a file as they would in memory: safetensors, npy, torch's storages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tensorstore_py._dtypes import DType, Shape, boxed
+from tensorstore_py._errors import CorruptError
+from tensorstore_py._layout.grid import strides as grid_strides
+from tensorstore_py._plan.strided import Piece, plan_pieces
+from tensorstore_py._sources.files import SourceFile
+from tensorstore_py.plugin import ReadRequest, Task
+
+
+@dataclass(frozen=True, slots=True)
+class RawTensor:
+    file: SourceFile
+    offset: int
+    shape: Shape
+    dtype: DType
+    """In the byte order of the file."""
+    strides: Shape
+    """In bytes, none negative."""
+
+    def __post_init__(self) -> None:
+        sides = list(zip(self.shape, self.strides, strict=True))
+        end = self.offset + sum((length - 1) * step for length, step in sides) + self.dtype.itemsize
+        if min((self.offset, *self.shape, *self.strides)) < 0:
+            raise CorruptError(f"{self.file.url} gives a tensor a negative offset, side or stride")
+        if all(self.shape) and end > self.file.size:
+            raise CorruptError(f"{self.file.url} is cut short: a tensor reaches beyond its end")
+
+    def tasks(self, request: ReadRequest) -> Iterator[Task]:
+        store, is_mapped = self.file.location.store, self.file.is_mapped
+        pieces = plan_pieces(
+            request.selection,
+            self.strides,
+            self.dtype.itemsize,
+            max_size=store.request_size,
+            max_gap=store.request_size if is_mapped else store.max_gap,  # unread pages are free
+        )
+        for piece in pieces:
+            yield Task(partial(self._read, request, piece), 2 * (piece.stop - piece.start))
+
+    def _read(self, request: ReadRequest, piece: Piece) -> None:
+        selection = tuple(
+            wanted[side] for wanted, side in zip(request.selection, piece.part, strict=True)
+        )
+        part = ReadRequest(request.key, selection, boxed(request.out, piece.part))
+        data = self.file.read(self.offset + piece.start, self.offset + piece.stop)
+        shape = [side.stop - side.start for side in part.box]
+        part.fill(np.ndarray(shape, self.dtype, data, 0, self.strides))
+
+
+def dense_strides(shape: Shape, dtype: DType, *, fortran: bool = False) -> Shape:
+    order = tuple(range(len(shape)))
+    steps = grid_strides(shape, order[::-1] if fortran else order)
+    return tuple(step * dtype.itemsize for step in steps)
+
+
+def plan_raw(tensors: Mapping[str, RawTensor], requests: Sequence[ReadRequest]) -> Iterator[Task]:
+    """Do `Source.plan` for raw tensors, in any number of files."""
+    by_file: dict[SourceFile, list[ReadRequest]] = {}
+    for request in requests:
+        by_file.setdefault(tensors[request.key].file, []).append(request)
+    for file, its_requests in by_file.items():
+        yield from file.guarded(
+            task for request in its_requests for task in tensors[request.key].tasks(request)
+        )
