@@ -1,0 +1,88 @@
+"""The header of a safetensors file, byte for byte as the safetensors library writes it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tensorstore_py._dtypes import DTYPES, DType
+from tensorstore_py._errors import ArgumentError, UnsupportedError
+from tensorstore_py.plugin import TensorInfo
+
+METADATA_KEY = "__metadata__"
+MAX_HEADER_BYTES = 100_000_000
+"""The safetensors library opens no file with a longer header."""
+
+_ALIGNMENT = 8
+# F4, F6_E2M3 and F6_E3M2 are left out: they are packed, and our elements take whole bytes.
+_OUR_NAMES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "I16": "int16",
+    "U16": "uint16",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "I32": "int32",
+    "U32": "uint32",
+    "F32": "float32",
+    "C64": "complex64",
+    "F64": "float64",
+    "I64": "int64",
+    "U64": "uint64",
+}
+DTYPE_NAMES: dict[str, DType] = {theirs: DTYPES[ours] for theirs, ours in _OUR_NAMES.items()}
+"""By ascending rank. A file holds the highest rank first, which aligns every tensor."""
+
+_NAMES = {dtype: name for name, dtype in DTYPE_NAMES.items()}
+_RANKS = {dtype: rank for rank, dtype in enumerate(_NAMES)}
+
+
+def encode_header(
+    tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str] | None
+) -> tuple[bytes, list[str]]:
+    """Give all that precedes the tensors' bytes, and the names in the order of those."""
+    _check(tensors, metadata or {})
+    order = sorted(tensors, key=lambda name: (-_RANKS[tensors[name].dtype], name))
+    header: dict[str, Any] = {} if metadata is None else {METADATA_KEY: dict(metadata)}
+    start = 0
+    for name in order:
+        info = tensors[name]
+        stop = start + info.nbytes
+        header[name] = {
+            "dtype": _NAMES[info.dtype],
+            "shape": info.shape,
+            "data_offsets": (start, stop),
+        }
+        start = stop
+    try:
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        around = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise ArgumentError(f"safetensors holds only valid Unicode, not {around!r}") from None
+    text += b" " * (-len(text) % _ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ArgumentError(
+            f"the names and metadata take {len(text)} bytes, and a safetensors file holds at most"
+            f" {MAX_HEADER_BYTES} of those"
+        )
+    return len(text).to_bytes(8, "little") + text, order
+
+
+def _check(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> None:
+    if METADATA_KEY in tensors:
+        raise ArgumentError(f"safetensors reserves the name {METADATA_KEY!r}; rename that tensor")
+    for name, info in tensors.items():
+        if info.dtype not in _NAMES:
+            raise UnsupportedError(
+                f"tensor {name!r} is {info.dtype}, which cannot be written as safetensors; cast it"
+            )
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise UnsupportedError(
+                f"safetensors metadata maps strings to strings, not {key!r} to {value!r}"
+            )
