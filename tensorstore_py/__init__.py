@@ -7,6 +7,9 @@ from tensorstore_py._api.load import load
 from tensorstore_py._api.load_into import LoadReport, load_into
 from tensorstore_py._api.save import save
 from tensorstore_py._api.storable import Storable
+from tensorstore_py._api.varbuilder.builder import ShardedSafeTensors, VarBuilder
+from tensorstore_py._api.varbuilder.hints import Init, Shard
+from tensorstore_py._api.varbuilder.varmap import VarMap
 from tensorstore_py._api.zarr_dtypes import register_zarr_dtypes
 from tensorstore_py._errors import (
     CorruptError,
@@ -24,13 +27,18 @@ __all__ = [
     "Checkpoint",
     "Compress",
     "CorruptError",
+    "Init",
     "LazyTensor",
     "LoadReport",
     "MismatchError",
     "PluginError",
     "Rename",
+    "Shard",
+    "ShardedSafeTensors",
     "Storable",
     "TensorStoreError",
+    "VarBuilder",
+    "VarMap",
     "Version",
     "VersionReplacedError",
     "history",
