@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 from tensorstore_py._api.lazy import LazyTensor, frameworks
-from tensorstore_py._api.opening import StorageOptions, Url, open_source, restarting
+from tensorstore_py._api.opening import Readable, StorageOptions, open_source, restarting
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._errors import NameNotFoundError, blaming, suggest
 from tensorstore_py._plan.indexing import parse_axis
@@ -49,7 +49,7 @@ class Checkpoint(Mapping[Name, LazyTensor]):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What was passed to `save` as `metadata`."""
+        """What was passed to `save` as `metadata`, or a safetensors file's `__metadata__`."""
         rebuilder = Rebuilder(Ledger(), frameworks(), {}, ())
         metadata: dict[str, Any] = rebuilder.build(Cursor(dict(self._source.metadata)))()
         return metadata
@@ -133,7 +133,7 @@ class Checkpoint(Mapping[Name, LazyTensor]):
 
 
 def open(  # noqa: A001 - used as `tsp.open`
-    url: Url,
+    url: Readable,
     *,
     backend: str | None = None,
     device: Any = None,
@@ -142,6 +142,7 @@ def open(  # noqa: A001 - used as `tsp.open`
 ) -> Checkpoint:
     """Read a checkpoint's metadata, and no tensor.
 
+    `url` may also be a file's bytes, or a list in which the last to hold a name wins.
     `backend` and `device` say what its lazy tensors are realized as. `tag` picks a version
     other than the newest.
     """

@@ -8,7 +8,7 @@ from tensorstore_py._api import matching
 from tensorstore_py._api.delivery import deliver
 from tensorstore_py._api.fulfilment import Fulfilment, Wishes
 from tensorstore_py._api.lazy import frameworks
-from tensorstore_py._api.opening import StorageOptions, Url, is_url, open_source, restarting
+from tensorstore_py._api.opening import Readable, StorageOptions, is_url, open_source, restarting
 from tensorstore_py._dtypes import DType
 from tensorstore_py._errors import ArgumentError, UnsupportedError
 from tensorstore_py._tree import selection
@@ -36,11 +36,11 @@ class LoadOptions(TypedDict, total=False):
 
 
 @overload
-def load(url: Url, cls: type[_T], **options: Unpack[LoadOptions]) -> _T: ...
+def load(url: Readable, cls: type[_T], **options: Unpack[LoadOptions]) -> _T: ...
 @overload
-def load(url: Url, cls: None = None, **options: Unpack[LoadOptions]) -> Any: ...
+def load(url: Readable, cls: None = None, **options: Unpack[LoadOptions]) -> Any: ...
 def load(
-    url: Url,
+    url: Readable,
     cls: Any = None,
     *,
     backend: str | None = None,
@@ -59,7 +59,7 @@ def load(
     """Load the tree that was saved, or an instance of `cls`.
 
     Args:
-        url: A checkpoint, or one of its versions or arrays.
+        url: A checkpoint or file in any readable format, a file's bytes, or a list of these.
         cls: A dataclass or other annotation. A field's annotation picks its framework.
         backend: The framework for tensors that no annotation or template decides. By default
             the one that saved each, or numpy where that is not installed.

@@ -9,7 +9,7 @@ from tensorstore_py._api import matching
 from tensorstore_py._api.delivery import Delivery, deliver
 from tensorstore_py._api.fulfilment import Fulfilment, Wishes
 from tensorstore_py._api.lazy import LAZY, LazyTensor, frameworks
-from tensorstore_py._api.opening import StorageOptions, Url, is_url, open_source, restarting
+from tensorstore_py._api.opening import Readable, StorageOptions, is_url, open_source, restarting
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._dtypes import DType
 from tensorstore_py._engine.scheduler import Limits
@@ -41,7 +41,7 @@ class LoadReport:
 
 def load_into(
     target: Any,
-    url: Url,
+    url: Readable,
     *,
     prefix: str | None = None,
     strict: bool = True,
@@ -58,7 +58,7 @@ def load_into(
 
     Args:
         target: What to fill.
-        url: A checkpoint, or one of its versions.
+        url: A checkpoint or file in any readable format, a file's bytes, or a list of these.
         prefix: The branch of the checkpoint that corresponds to `target`.
         strict: If false, report missing and unexpected names rather than raising.
         cast: Allow a tensor's dtype to differ from the stored one.

@@ -1,17 +1,16 @@
 """Finds the source behind a URL."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from tensorstore_py._errors import (
-    ArgumentError,
-    NotFoundError,
-    UnsupportedError,
-    VersionReplacedError,
-)
+from tensorstore_py._errors import ArgumentError, NotFoundError, VersionReplacedError
+from tensorstore_py._sources.merged import MergedSource
+from tensorstore_py._sources.recognition import open_together, recognise
+from tensorstore_py._transports.buffer import BufferStore
 from tensorstore_py.plugin import Location, Probe, Source
-from tensorstore_py.plugin._registry import registry
+from tensorstore_py.plugin._transport import Bytes
 
 
 class Filesystem(Protocol):
@@ -21,6 +20,8 @@ class Filesystem(Protocol):
 
 
 Url: TypeAlias = str | os.PathLike[str]
+Readable: TypeAlias = Url | Bytes | Sequence[Url | Bytes]
+"""A URL, a file's content, or a list of them in which the last to hold a name wins."""
 StorageOptions: TypeAlias = Mapping[str, Any] | Filesystem | None
 
 _T = TypeVar("_T")
@@ -36,25 +37,27 @@ def check_tag(tag: object) -> None:
         raise ArgumentError(f"a tag must be a string that is not empty, not {tag!r}")
 
 
-def open_source(url: Url, storage_options: StorageOptions, tag: str | None) -> Source:
+def open_source(url: Readable, storage_options: StorageOptions, tag: str | None) -> Source:
     check_tag(tag)
-    probe = Probe(Location.of(url, storage_options), tag)
-    for format_ in registry().formats:
-        if (source := format_.open(probe)) is not None:
-            if tag is not None and (source.version is None or source.version.tag != tag):
-                raise NotFoundError(f"{source.url} has no version tagged {tag!r}")
-            return source
-    if probe.head is None and not probe.names:
-        raise NotFoundError(f"there is no checkpoint at {probe.location.url}")
-    if probe.head is None:
-        held = ", ".join(map(repr, sorted(probe.names)[:5]))
-        raise NotFoundError(
-            f"there is no checkpoint at {probe.location.url}; the folder holds {held}"
-        )
-    known = ", ".join(format_.name for format_ in registry().formats)
-    raise UnsupportedError(
-        f"{probe.location.url} is in none of the known formats: {known}{registry().failure_note()}"
-    )
+    if not isinstance(url, list | tuple):
+        return _open_one(url, storage_options, tag)
+    if not url:
+        raise ArgumentError("the list of files is empty")
+    parts = open_together([partial(_open_one, each, storage_options, tag) for each in url])
+    if len(parts) == 1:
+        return parts[0]
+    return MergedSource(f"{parts[0].url} (and {len(parts) - 1} more)", parts)
+
+
+def _open_one(url: object, storage_options: StorageOptions, tag: str | None) -> Source:
+    if isinstance(url, Bytes):
+        location = Location.within(BufferStore(url))
+    else:
+        location = Location.of(url, storage_options)
+    source = recognise(Probe(location, tag))
+    if tag is not None and (source.version is None or source.version.tag != tag):
+        raise NotFoundError(f"{source.url} has no version tagged {tag!r}")
+    return source
 
 
 def restarting(attempt: Callable[[], _T]) -> _T:

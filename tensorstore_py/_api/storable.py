@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Self, Unpack
 
 from tensorstore_py._api.load import LoadOptions, load
-from tensorstore_py._api.opening import Url
+from tensorstore_py._api.opening import Readable, Url
 from tensorstore_py._api.save import save
 from tensorstore_py._errors import UnsupportedError
 from tensorstore_py.plugin._source import Version
@@ -21,7 +21,7 @@ class Storable:
         return save(self, url, **options)
 
     @classmethod
-    def load(cls, url: Url, **options: Unpack[LoadOptions]) -> Self:
+    def load(cls, url: Readable, **options: Unpack[LoadOptions]) -> Self:
         """Do `tensorstore_py.load(url, cls, **options)`."""
         _require_dataclass(cls)
         return load(url, cls, **options)

@@ -1,9 +1,11 @@
 """The built-in readable formats."""
 
+from tensorstore_py._sources.hub import FolderFormat, IndexFormat
 from tensorstore_py._sources.native import NativeFormat
+from tensorstore_py._sources.safetensors import SafetensorsFormat
 from tensorstore_py.plugin import Format, hookimpl
 
 
 @hookimpl
 def tensorstore_sources() -> list[Format]:
-    return [NativeFormat()]
+    return [NativeFormat(), SafetensorsFormat(), IndexFormat(), FolderFormat()]

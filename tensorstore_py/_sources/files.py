@@ -4,6 +4,7 @@ import dataclasses
 import io
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -28,7 +29,14 @@ class SourceFile:
 
     @cached_property
     def _mapping(self) -> memoryview | None:
-        return self.location.map() if self.size else None
+        try:
+            mapping = self.location.map() if self.size else None
+        except NotFoundError:
+            self.check_unchanged()  # the better explanation
+            raise
+        if mapping is not None:
+            self.check_unchanged()  # or another file's mapping would be kept
+        return mapping
 
     @property
     def is_mapped(self) -> bool:
@@ -36,11 +44,9 @@ class SourceFile:
 
     def read(self, start: int, stop: int) -> Bytes:
         """Give exactly these bytes. A view of a mapped file must not be kept."""
-        if not 0 <= start <= stop <= self.size:
-            raise CorruptError(
-                f"{self.url} has {self.size} bytes, and should reach byte {stop}: it is cut short,"
-                " as by a download that did not finish"
-            )
+        if not 0 <= start <= stop:
+            raise CorruptError(f"{self.url} is damaged: it points to bytes {start} to {stop}")
+        self.check_reaches(stop)
         if self._mapping is None:
             return self.location.read(start, stop)
         self.check_unchanged()  # touching a mapping beyond a shortened file kills the process
@@ -49,6 +55,23 @@ class SourceFile:
     def stream(self) -> io.BufferedReader:
         """Give a file object with a position of its own, for libraries that want one."""
         return io.BufferedReader(_Stream(self), _STREAM_BUFFER)
+
+    def check_reaches(self, stop: int) -> None:
+        if stop > self.size:
+            raise CorruptError(
+                f"{self.url} has {self.size} bytes, and should reach byte {stop}: it is cut short,"
+                " as by a download that did not finish"
+            )
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Confirm that what was read in the block, or found damaged, was the file as opened."""
+        try:
+            yield
+        except (CorruptError, NotFoundError):
+            self.check_unchanged()
+            raise
+        self.check_unchanged()
 
     def check_unchanged(self) -> None:
         try:

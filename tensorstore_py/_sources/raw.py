@@ -29,8 +29,8 @@ class RawTensor:
         end = self.offset + sum((length - 1) * step for length, step in sides) + self.dtype.itemsize
         if min((self.offset, *self.shape, *self.strides)) < 0:
             raise CorruptError(f"{self.file.url} gives a tensor a negative offset, side or stride")
-        if all(self.shape) and end > self.file.size:
-            raise CorruptError(f"{self.file.url} is cut short: a tensor reaches beyond its end")
+        if all(self.shape):
+            self.file.check_reaches(end)
 
     def tasks(self, request: ReadRequest) -> Iterator[Task]:
         store, is_mapped = self.file.location.store, self.file.is_mapped

@@ -59,6 +59,9 @@ class CachedStore(Store):
     def size(self, path: str) -> int:
         return self._origin.size(path)
 
+    def revision(self, path: str) -> str | None:
+        return self._origin.revision(path)
+
     def list_folder(self, path: str) -> list[str]:
         return self._origin.list_folder(path)
 

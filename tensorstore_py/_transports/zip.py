@@ -58,6 +58,9 @@ class ZipStore(ReadOnlyStore):
     def size(self, path: str) -> int:
         return self._member(path).entry.file_size
 
+    def revision(self, path: str) -> str | None:
+        return self._archive.revision()
+
     def list_folder(self, path: str) -> list[str]:
         prefix = f"{path}/" if path else ""
         inside = (name.removeprefix(prefix) for name in self._members if name.startswith(prefix))

@@ -106,6 +106,20 @@ class _Connection:
         return False
 
 
+class _Held(_Connection):
+    """A store that no URL leads to. It pickles itself, and is the same in every process."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store.url(""), {})
+        self._store = store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Held, (self._store,)
+
+    def open(self) -> str:
+        return ""
+
+
 class Location:
     """A file or folder. `location / "name"` is a child. It pickles and survives a fork."""
 
@@ -128,6 +142,11 @@ class Location:
             explained = connection.explain(error, f"open {redact(text)}")
             raise explained from explained.__cause__
         return cls(connection, path)
+
+    @classmethod
+    def within(cls, store: Store) -> Self:
+        """Give the top of a store that no transport made."""
+        return cls(_Held(store), "")
 
     def __truediv__(self, name: str) -> "Location":
         if "\\" in name or "\0" in name or {"", ".", ".."} & set(name.split("/")):
