@@ -1,6 +1,7 @@
 """Save trees of tensors as Zarr v3 on any filesystem, and read back just the part you want."""
 
 from tensorstore_py._api.checkpoint import Checkpoint, open  # noqa: A004
+from tensorstore_py._api.convert import convert
 from tensorstore_py._api.history import history
 from tensorstore_py._api.lazy import LazyTensor, realize_all
 from tensorstore_py._api.load import load
@@ -10,6 +11,7 @@ from tensorstore_py._api.storable import Storable
 from tensorstore_py._api.varbuilder.builder import ShardedSafeTensors, VarBuilder
 from tensorstore_py._api.varbuilder.hints import Init, Shard
 from tensorstore_py._api.varbuilder.varmap import VarMap
+from tensorstore_py._api.writer import writer
 from tensorstore_py._api.zarr_dtypes import register_zarr_dtypes
 from tensorstore_py._errors import (
     CorruptError,
@@ -41,6 +43,7 @@ __all__ = [
     "VarMap",
     "Version",
     "VersionReplacedError",
+    "convert",
     "history",
     "load",
     "load_into",
@@ -48,4 +51,5 @@ __all__ = [
     "realize_all",
     "register_zarr_dtypes",
     "save",
+    "writer",
 ]

@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorstore_py._engine import roots
@@ -45,19 +45,20 @@ class Commit:
         self._swap_sent = False
         self.folder = checkpoint / entry.id
 
-    def run(self, write_version: Callable[[], None]) -> None:
-        """Have the version written to `folder`, and make it current."""
-        claimed = self._claim()
-        self._check_slot(claimed)
-        try:
-            write_version()
-            dropped = self._publish(claimed)
-        except BaseException:
-            # A swap that was sent may yet land, and must then find its data.
-            if not self._swap_sent:
-                self._discard([self._entry.id])
-            raise
-        self._discard(dropped)
+    def begin(self) -> None:
+        """Claim the place. The version may then be written to `folder`."""
+        self._claimed = self._claim()
+        self._check_slot(self._claimed)
+
+    def publish(self, entry: VersionEntry) -> None:
+        """Make the version current, under an entry that now has its size."""
+        self._entry = entry
+        self._discard(self._publish(self._claimed))
+
+    def abandon(self) -> None:
+        # A swap that was sent may yet land, and must then find its data.
+        if not self._swap_sent:
+            self._discard([self._entry.id])
 
     def _claim(self) -> Root:
         """Give the root, creating an empty one if the place is free."""

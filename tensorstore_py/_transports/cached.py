@@ -73,6 +73,10 @@ class CachedStore(Store):
         self._origin.write_parts(path, parts)
         self._revisions.pop(path, None)
 
+    def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
+        self._origin.write_stream(path, parts)
+        self._revisions.pop(path, None)
+
     def read_for_swap(self, path: str) -> tuple[Bytes, object]:
         return self._origin.read_for_swap(path)
 

@@ -1,7 +1,8 @@
 """Google Cloud Storage through gcsfs, with writes that are conditional on a generation."""
 
 import asyncio
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from tensorstore_py._errors import BucketNotFoundError
 from tensorstore_py._transports.generic import FsspecStore
 from tensorstore_py._transports.loop import run
-from tensorstore_py.plugin._transport import Bytes
+from tensorstore_py.plugin._transport import Bytes, in_blocks
 
 _OBJECT = "b/{}/o/{}"
 _MAX_REREADS = 50
+_UPLOAD_BLOCK = 16 << 20
 
 
 class GcsStore(FsspecStore):
@@ -45,6 +47,21 @@ class GcsStore(FsspecStore):
     def write(self, path: str, data: Bytes) -> None:
         with _clear_errors(), _needing_bucket(path):
             self.filesystem.pipe_file(path, data)
+
+    def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
+        with _clear_errors():
+            file = self.filesystem.open(path, "wb", block_size=_UPLOAD_BLOCK)
+        try:
+            for block in in_blocks(parts, itertools.repeat(_UPLOAD_BLOCK)):
+                with _clear_errors(), _needing_bucket(path):
+                    file.write(block)
+            with _clear_errors(), _needing_bucket(path):
+                file.close()
+        except BaseException:
+            file.closed = True  # or collecting the file would publish what it has so far
+            with suppress(Exception):  # an upload that is not cancelled expires
+                file.discard()
+            raise
 
     def read_for_swap(self, path: str) -> tuple[Bytes, object]:
         # Asking for the very generation gets past the caches in front of public objects.

@@ -1,7 +1,10 @@
 """A store over any fsspec filesystem."""
 
 import os
+import secrets
+import shutil
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -78,6 +81,29 @@ class FsspecStore(Store):
         except FileNotFoundError:
             self.filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
             self.filesystem.pipe_file(path, content)
+
+    def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
+        folder, slash, _ = path.rpartition("/")
+        draft = f"{folder}{slash}.{secrets.token_hex(8)}.tmp"
+        self.write(draft, b"")  # makes the folder, where there are folders
+        try:
+            with self.filesystem.open(draft, "wb") as file:
+                for part in parts:
+                    file.write(part)
+            self._move(draft, path)
+        finally:
+            with suppress(FileNotFoundError):
+                self.filesystem.rm_file(draft)
+
+    def _move(self, draft: str, path: str) -> None:
+        filesystem = self.filesystem
+        # A filesystem's own `mv` renames. The inherited one would read the paths as patterns.
+        renames = filesystem.mv.__module__ != "fsspec.spec"
+        try:
+            (filesystem.mv if renames else filesystem.cp_file)(draft, path)
+        except NotImplementedError:
+            with filesystem.open(draft, "rb") as whole, filesystem.open(path, "wb") as file:
+                shutil.copyfileobj(whole, file)
 
     def read_for_swap(self, path: str) -> tuple[Bytes, object]:
         self.filesystem.invalidate_cache(path)

@@ -103,6 +103,18 @@ class LocalStore(Store):
         finally:
             os.close(descriptor)
 
+    def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
+        folder = os.path.dirname(path)
+        draft = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
+        try:
+            self.write_parts(draft, parts)
+            self.sync(draft)
+            os.replace(draft, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.remove(draft)
+        self.sync(folder)
+
     def read_for_swap(self, path: str) -> tuple[Bytes, object]:
         data = bytes(self.read(path, 0, None))
         return data, data

@@ -1,15 +1,18 @@
 """S3 through s3fs, with conditional writes, and around its surprises."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorstore_py._errors import BucketNotFoundError
 from tensorstore_py._transports.generic import FsspecStore
-from tensorstore_py.plugin._transport import Bytes
+from tensorstore_py.plugin._transport import Bytes, in_blocks
 
 _CONCURRENCY = 64
 _DELETE_BATCH = 1000
+_FIRST_PART_BYTES = 8 << 20
+_PARTS_IN_FLIGHT = 6
 _SWAP_LOST = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
 
 
@@ -37,6 +40,39 @@ class S3Store(FsspecStore):
 
     def write(self, path: str, data: Bytes) -> None:
         self._put(path, bytes(data) if isinstance(data, memoryview) else data)
+
+    def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
+        # An upload has at most 10,000 parts, so they grow as it goes on.
+        blocks = in_blocks(parts, (_FIRST_PART_BYTES << n // 1000 for n in itertools.count()))
+        bucket, key, _ = self.filesystem.split_path(path)
+        upload = {"Bucket": bucket, "Key": key}
+
+        def call(method: str, **arguments: Any) -> Any:
+            with _clear_errors(path):
+                return self.filesystem.call_s3(method, **upload, **arguments)
+
+        def send(number: int, block: bytearray) -> dict[str, Any]:
+            reply = call("upload_part", PartNumber=number, Body=block)
+            return {"PartNumber": number, "ETag": reply["ETag"]}
+
+        from concurrent.futures import Future, ThreadPoolExecutor  # noqa: PLC0415 - slow to import
+
+        upload["UploadId"] = call("create_multipart_upload")["UploadId"]
+        try:
+            sent: list[Future[dict[str, Any]]] = []
+            with ThreadPoolExecutor(_PARTS_IN_FLIGHT) as senders:
+                for number, block in enumerate(blocks, 1):
+                    if block or number == 1:
+                        sent.append(senders.submit(send, number, block))
+                    if len(sent) >= _PARTS_IN_FLIGHT:
+                        sent[-_PARTS_IN_FLIGHT].result()
+            receipts = [part.result() for part in sent]
+            call("complete_multipart_upload", MultipartUpload={"Parts": receipts})
+        except BaseException:
+            with suppress(Exception):  # the first error says more
+                call("abort_multipart_upload")
+            raise
+        self.filesystem.invalidate_cache(path)
 
     def read_for_swap(self, path: str) -> tuple[Bytes, object]:
         # The tag comes first: if the object changes in between, the swap fails, as it should.

@@ -226,6 +226,10 @@ class Location:
     def write_parts(self, parts: Iterable[Bytes]) -> None:
         self._call("write", self.store.write_parts, parts)
 
+    def write_stream(self, parts: Iterable[Bytes]) -> None:
+        """Write a file of any size, which replaces the old one only once it is whole."""
+        self._call("write", self.store.write_stream, parts)
+
     def read_for_swap(self) -> tuple[bytes, object]:
         data, token = self._call("read", self.store.read_for_swap)
         return bytes(data), token

@@ -1,7 +1,7 @@
 """A transport moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -80,9 +80,30 @@ class Store(ABC):
             data += part
         self.write(path, data)
 
+    def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
+        """Like `write_parts`, for an object that may exceed memory and that others may read.
+
+        The old object stays as it is until the last part has come, and for good if `parts`
+        raises. This default keeps that promise by gathering the parts in memory.
+        """
+        Store.write_parts(self, path, parts)
+
     def sync(self, path: str) -> None:
         """Make a written object, or a folder's entries, survive a power cut."""
         return
+
+
+def in_blocks(parts: Iterable[Bytes], sizes: Iterator[int]) -> Iterator[bytearray]:
+    """Copy the parts into blocks of the given sizes. The last is shorter, and may be empty."""
+    block, size = bytearray(), next(sizes)
+    for part in parts:
+        rest = memoryview(part)
+        while len(rest) >= (room := size - len(block)):
+            block += rest[:room]
+            yield block
+            block, size, rest = bytearray(), next(sizes), rest[room:]
+        block += rest
+    yield block
 
 
 class Transport(ABC):
