@@ -1,5 +1,7 @@
 """Save trees of tensors as Zarr v3 on any filesystem, and read back just the part you want."""
 
+from typing import TYPE_CHECKING
+
 from tensorstore_py._api.checkpoint import Checkpoint, open  # noqa: A004
 from tensorstore_py._api.convert import convert
 from tensorstore_py._api.history import history
@@ -7,6 +9,8 @@ from tensorstore_py._api.lazy import LazyTensor, realize_all
 from tensorstore_py._api.load import load
 from tensorstore_py._api.load_into import LoadReport, load_into
 from tensorstore_py._api.save import save
+from tensorstore_py._api.saver import CompressionAlgo, TensorLoader, TensorSaver
+from tensorstore_py._api.sharing import Backend, prepare_tensors_to_dict
 from tensorstore_py._api.storable import Storable
 from tensorstore_py._api.varbuilder.builder import ShardedSafeTensors, VarBuilder
 from tensorstore_py._api.varbuilder.hints import Init, Shard
@@ -23,11 +27,28 @@ from tensorstore_py._errors import (
 from tensorstore_py._tree.markers import Compress, Rename
 from tensorstore_py.plugin._source import Version
 
+if TYPE_CHECKING:
+    from tensorstore_py._api.tensorshare import TensorShare
+else:  # pydantic is slow to import. Type checkers must not see this, or they would allow any name.
+
+    def __getattr__(name):
+        if name != "TensorShare":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tensorstore_py._api.tensorshare import TensorShare  # noqa: PLC0415
+
+        return TensorShare
+
+    def __dir__():
+        return [*globals(), "TensorShare"]
+
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "Backend",
     "Checkpoint",
     "Compress",
+    "CompressionAlgo",
     "CorruptError",
     "Init",
     "LazyTensor",
@@ -38,6 +59,9 @@ __all__ = [
     "Shard",
     "ShardedSafeTensors",
     "Storable",
+    "TensorLoader",
+    "TensorSaver",
+    "TensorShare",
     "TensorStoreError",
     "VarBuilder",
     "VarMap",
@@ -48,6 +72,7 @@ __all__ = [
     "load",
     "load_into",
     "open",
+    "prepare_tensors_to_dict",
     "realize_all",
     "register_zarr_dtypes",
     "save",
