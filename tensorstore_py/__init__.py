@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tensorstore_py._api.checkpoint import Checkpoint, open  # noqa: A004
 from tensorstore_py._api.convert import convert
 from tensorstore_py._api.history import history
-from tensorstore_py._api.lazy import LazyTensor, realize_all
+from tensorstore_py._api.lazy import LazyTensor, is_tensor, realize_all, to_numpy_all
 from tensorstore_py._api.load import load
 from tensorstore_py._api.load_into import LoadReport, load_into
 from tensorstore_py._api.save import save
@@ -69,6 +69,7 @@ __all__ = [
     "VersionReplacedError",
     "convert",
     "history",
+    "is_tensor",
     "load",
     "load_into",
     "open",
@@ -77,4 +78,5 @@ __all__ = [
     "register_zarr_dtypes",
     "save",
     "writer",
+    "to_numpy_all",
 ]

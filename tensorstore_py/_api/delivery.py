@@ -86,7 +86,10 @@ def variant_of(reading: Reading, backend: Backend) -> str | None:
     stored, view = reading.stored, reading.view
     if stored.variant is None or stored.backend != backend.name:
         return None
-    for axis in range(-backend.element_ndim(stored.variant), 0):
+    element_ndim = backend.element_ndim(stored.variant)
+    if element_ndim and reading.casts:
+        return None
+    for axis in range(-element_ndim, 0):
         if len(view.axes) < -axis or view.axes[axis].pick != view.stored_ndim + axis:
             return None
         pick = view.picks[view.axes[axis].pick]

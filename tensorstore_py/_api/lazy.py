@@ -1,19 +1,33 @@
 """A tensor that is read only when asked, and only as far as it was indexed."""
 
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+
+from tensorstore_py._api import dlpack, targets
 from tensorstore_py._api.delivery import Delivery, deliver, restored, variant_of
 from tensorstore_py._api.reading import Reading
+from tensorstore_py._api.reducing import reduced
+from tensorstore_py._api.reshaping import reshaped
 from tensorstore_py._dtypes import Array, DType, Shape
-from tensorstore_py._errors import IndexingError, UnsupportedError, add_context
+from tensorstore_py._errors import ArgumentError, UnsupportedError, blaming
+from tensorstore_py._plan import shapes
+from tensorstore_py._plan.indexing import parse_axis
+from tensorstore_py._plan.view import View
 from tensorstore_py._tree.objects import Frameworks
 from tensorstore_py.plugin import Backend, TensorInfo
 from tensorstore_py.plugin._registry import registry
 
+Axes = int | tuple[int, ...] | None
+# A small result, such as a sum, may draw on a large input.
+_LEAST_SAVE_BUDGET = 32 << 20
+
 
 class LazyTensor:
-    """A view of a stored tensor. Indexing gives another; `realize` and `numpy` read.
+    """A view of a stored tensor. Most methods give another; `realize` and `numpy` read.
 
     Lazy tensors come from a `Checkpoint` or from `load`. They can be pickled, used from many
     threads, and saved.
@@ -49,20 +63,104 @@ class LazyTensor:
 
     @property
     def chunks(self) -> Shape | None:
-        """The shape of the stored tensor's tiles, if it has any."""
-        return self._reading.source.chunks(self._reading.key)
+        """The sides of the stored tiles along this tensor's axes, if it has tiles."""
+        tile = self._reading.source.chunks(self._reading.key)
+        return None if tile is None else self._reading.view.tile_shape(tile)
 
     @property
     def url(self) -> str | None:
-        """Where the stored tensor is as a Zarr array, if it is one."""
-        return self._reading.source.tensor_url(self._reading.key)
+        """Where this very tensor is as a Zarr array. A part or a cast of one has no URL."""
+        reading = self._reading
+        is_as_stored = reading.is_whole and not reading.casts
+        return reading.source.tensor_url(reading.key) if is_as_stored else None
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Shape | int:
+        with self._blamed():
+            return self.shape if dim is None else self.shape[parse_axis(dim, self.ndim)]
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    num_elements = numel
 
     def __getitem__(self, index: Any) -> "LazyTensor":
-        try:
-            return self._derive(self._reading.viewed(self._reading.view[index]))
-        except IndexingError as error:
-            add_context(error, before=f"tensor {self.name!r} of shape {self.shape}: ")
-            raise
+        return self._viewed(View.__getitem__, index)
+
+    def transpose(self, axis1: int, axis2: int) -> "LazyTensor":
+        """Swap two axes."""
+        return self._viewed(shapes.swap_axes, axis1, axis2)
+
+    swap_axes = transpose
+
+    def permute(self, *order: int | Sequence[int]) -> "LazyTensor":
+        return self._viewed(shapes.permute, order)
+
+    def flip(self, axis: Axes) -> "LazyTensor":
+        return self._viewed(shapes.flip, axis)
+
+    def squeeze(self, axis: Axes = None) -> "LazyTensor":
+        return self._viewed(shapes.squeeze, axis)
+
+    def unsqueeze(self, axis: int) -> "LazyTensor":
+        return self._viewed(shapes.unsqueeze, axis)
+
+    def broadcast_to(self, shape: int | Sequence[int]) -> "LazyTensor":
+        return self.expand(shape)
+
+    def expand(self, *shape: int | Sequence[int]) -> "LazyTensor":
+        """Broadcast to `shape`, in which -1 keeps an axis as it is."""
+        return self._viewed(shapes.broadcast, shape)
+
+    def reshape(self, shape: int | Sequence[int]) -> "LazyTensor":
+        return self.view(shape)
+
+    def view(self, *shape: int | Sequence[int]) -> "LazyTensor":
+        """Reshape in row-major order. One length may be -1."""
+        with self._blamed():
+            return self._derive(reshaped(self._reading, shapes.resolve(self.shape, shape)))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "LazyTensor":
+        with self._blamed():
+            shape = shapes.flattened(self.shape, start_dim, end_dim)
+        return self.view(shape)
+
+    def cast(self, dtype: Any) -> "LazyTensor":
+        """Convert to a dtype, given by name or as any framework's."""
+        with self._blamed():
+            return self._derive(self._reading.cast(targets.cast_dtype(self.dtype, dtype)))
+
+    def type_as(self, other: Any) -> "LazyTensor":
+        if not hasattr(other, "dtype"):
+            raise UnsupportedError(f"type_as takes a tensor, not a {type(other).__name__}")
+        return self.cast(other.dtype)
+
+    def to(self, target: Any) -> "LazyTensor":
+        """Cast to a dtype, or choose the device that `realize` puts the tensor on."""
+        if targets.is_dtype(target):
+            return self.cast(target)
+        backend = choose_backend(self._backend, self._reading.stored)
+        return LazyTensor(self._reading, self._backend, targets.device_for(backend, target))
+
+    def cpu(self) -> "LazyTensor":
+        return self if self._device is None else self.to("cpu")
+
+    def cuda(self, device: int | str = 0) -> "LazyTensor":
+        return self.to(f"gpu:{device}" if str(device).isdecimal() else device)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False, **numpy_options: Any) -> Any:
+        return self._reduced("sum", axis, keepdims, numpy_options)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False, **numpy_options: Any) -> Any:
+        return self._reduced("mean", axis, keepdims, numpy_options)
+
+    def min(self, axis: Axes = None, keepdims: bool = False, **numpy_options: Any) -> Any:
+        return self._reduced("min", axis, keepdims, numpy_options)
+
+    def max(self, axis: Axes = None, keepdims: bool = False, **numpy_options: Any) -> Any:
+        return self._reduced("max", axis, keepdims, numpy_options)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -84,12 +182,40 @@ class LazyTensor:
 
     def numpy(self, *, concurrency: int | None = None, memory_budget: int | None = None) -> Array:
         """Read the values into a numpy array."""
-        on_host = LazyTensor(self._reading, "numpy", None)
-        array: Array = on_host.realize(concurrency=concurrency, memory_budget=memory_budget)
-        return array
+        return to_numpy_all(self, concurrency=concurrency, memory_budget=memory_budget)[0]
+
+    to_numpy = numpy
+
+    def item(self) -> Any:
+        """Read the only element as a Python number."""
+        if self.numel() != 1:
+            raise ArgumentError(f"tensor {self.name!r} has {self.numel()} elements, not one")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return dlpack.export(self.numpy(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.HOST
+
+    def _blamed(self) -> AbstractContextManager[None]:
+        return blaming(f"tensor {self.name!r} of shape {self.shape}")
+
+    def _viewed(self, change: Callable[..., View], *arguments: Any) -> "LazyTensor":
+        with self._blamed():
+            return self._derive(self._reading.viewed(change(self._reading.view, *arguments)))
+
+    def _reduced(self, how: str, axis: Axes, keepdims: bool, numpy_options: dict[str, Any]) -> Any:
+        if numpy_options:  # `np.sum(tensor)` and its kin call the method, and expect an array
+            return getattr(np, how)(self.numpy(), axis=axis, keepdims=keepdims, **numpy_options)
+        with self._blamed():
+            return self._derive(reduced(self._reading, how, axis, keepdims))
 
     def _derive(self, reading: Reading) -> "LazyTensor":
         return LazyTensor(reading, self._backend, self._device)
@@ -108,13 +234,31 @@ def realize_all(
     *tensors: LazyTensor, concurrency: int | None = None, memory_budget: int | None = None
 ) -> tuple[Any, ...]:
     """Read several lazy tensors under one plan, with all their requests in flight together."""
-    for tensor in tensors:
-        if not isinstance(tensor, LazyTensor):
-            hint = "; unpack it with *" if isinstance(tensor, list | tuple) else ""
-            raise UnsupportedError(f"expected lazy tensors, not a {type(tensor).__name__}{hint}")
+    _check_lazy(tensors)
     deliveries = [tensor._delivery() for tensor in tensors]
     deliver(deliveries, concurrency, memory_budget)
     return tuple(map(restored, deliveries))
+
+
+def to_numpy_all(
+    *tensors: LazyTensor, concurrency: int | None = None, memory_budget: int | None = None
+) -> tuple[Array, ...]:
+    """Read several lazy tensors under one plan, into numpy arrays."""
+    _check_lazy(tensors)
+    on_host = (LazyTensor(tensor._reading, "numpy", None) for tensor in tensors)
+    return realize_all(*on_host, concurrency=concurrency, memory_budget=memory_budget)
+
+
+def is_tensor(obj: object) -> bool:
+    """Whether `obj` is a lazy tensor."""
+    return isinstance(obj, LazyTensor)
+
+
+def _check_lazy(tensors: Sequence[object]) -> None:
+    for tensor in tensors:
+        if not is_tensor(tensor):
+            hint = "; unpack it with *" if isinstance(tensor, list | tuple) else ""
+            raise UnsupportedError(f"expected lazy tensors, not a {type(tensor).__name__}{hint}")
 
 
 class LazyBackend(Backend):
@@ -131,18 +275,20 @@ class LazyBackend(Backend):
         variant = stored.variant if backend == stored.backend else None
         if variant and (maker := choose_backend(None, stored)).name == backend:
             variant = variant_of(tensor._reading, maker)
+        elif tensor._reading.casts or not tensor._reading.is_whole:
+            variant = None  # only its maker could say whether it still holds
         return TensorInfo(tensor.shape, tensor.dtype, backend, variant)
 
     def to_numpy(self, tensor: LazyTensor, box: tuple[slice, ...]) -> Array:
         part = tensor[box]
-        return part.numpy(concurrency=1, memory_budget=max(16 * part.nbytes, 1))
+        return part.numpy(concurrency=1, memory_budget=max(16 * part.nbytes, _LEAST_SAVE_BUDGET))
 
     def from_numpy(self, array: Array, device: Any) -> Any:
         raise TypeError("lazy tensors come from checkpoints, not from arrays")
 
     def identity(self, tensor: LazyTensor) -> Hashable:
         reading = tensor._reading
-        if reading.shape == reading.stored.shape and reading.view.is_in_stored_order():
+        if reading.is_whole:
             return id(reading.source), reading.key, reading.casts, tensor._backend
         return id(tensor)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -56,6 +57,11 @@ class Reading:
     def subject(self) -> str:
         return f"tensor {self.name!r} of {self.source.url}"
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it takes every stored element, each in its own place."""
+        return self.shape == tuple(self.stored.shape) and self.view.is_in_stored_order()
+
     def viewed(self, view: View) -> "Reading":
         return dataclasses.replace(self, view=view)
 
@@ -63,6 +69,33 @@ class Reading:
         return (
             self if dtype == self.dtype else dataclasses.replace(self, casts=(*self.casts, dtype))
         )
+
+
+class Derived(Source):
+    """One tensor that is worked out from a reading, so that it can be viewed like a stored one."""
+
+    def __init__(self, base: Reading, shape: Shape, dtype: DType) -> None:
+        self.base = base
+        self.url = base.source.url
+        self.tensors = {base.key: TensorInfo(shape, dtype, base.stored.backend)}
+
+    @abstractmethod
+    def fill(self, request: ReadRequest, limits: Limits) -> None:
+        """Answer a request, with reads of its own that keep within `limits`."""
+
+    def plan(self, requests: Sequence[ReadRequest]) -> Iterable[Task]:
+        limits = Limits.of(1, None, 1)
+        return (Task(partial(self.fill, request, limits), limits.memory) for request in requests)
+
+    def check(self, key: str) -> None:
+        self.base.source.check(self.base.key)
+
+    @property
+    def concurrency(self) -> int:
+        return self.base.source.concurrency
+
+    def reading(self) -> Reading:
+        return Reading.whole(self, self.base.key, self.base.name)
 
 
 Fill = tuple[Reading, Array]
@@ -108,7 +141,10 @@ def _request(reading: Reading, out: Array | None) -> ReadRequest:
 def _read(requests: Sequence[tuple[Source, ReadRequest]], limits: Limits) -> None:
     by_source: dict[int, tuple[Source, list[ReadRequest]]] = {}
     for source, request in requests:
-        by_source.setdefault(id(source), (source, []))[1].append(request)
+        if isinstance(source, Derived):  # as a task, it would not know the caller's limits
+            source.fill(request, limits)
+        else:
+            by_source.setdefault(id(source), (source, []))[1].append(request)
     plans = (source.plan(its_requests) for source, its_requests in by_source.values())
     run_tasks(itertools.chain.from_iterable(plans), limits)
 

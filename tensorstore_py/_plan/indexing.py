@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorstore_py._dtypes import Array, Shape
-from tensorstore_py._errors import IndexingError
+from tensorstore_py._errors import ArgumentError, IndexingError
 
 Term: TypeAlias = int | slice | Array | None
 
@@ -100,3 +100,14 @@ def parse_axis(axis: Any, ndim: int) -> int:
     if not -ndim <= number < ndim:
         raise IndexingError(f"axis {number} is out of range for {ndim} dimensions")
     return number % ndim
+
+
+def parse_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+    """Read one axis, several, or None for all."""
+    if axes is None:
+        return tuple(range(ndim))
+    given = axes if isinstance(axes, tuple | list) else (axes,)
+    numbers = tuple(parse_axis(axis, ndim) for axis in given)
+    if len(set(numbers)) < len(numbers):
+        raise ArgumentError(f"an axis is repeated in {axes}")
+    return numbers

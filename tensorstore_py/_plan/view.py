@@ -83,6 +83,31 @@ class View:
     def permute(self, order: Sequence[int]) -> "View":
         return View(self.stored_ndim, self.picks, tuple(self.axes[axis] for axis in order))
 
+    def along(self, axis: int, positions: range | Array) -> "View":
+        """Take positions, which ascend if they are a range, on one axis."""
+        term = (
+            slice(positions.start, positions.stop, positions.step)
+            if isinstance(positions, range)
+            else positions
+        )
+        return self[(*[slice(None)] * axis, term)]
+
+    def broadcast(self, shape: Shape) -> "View":
+        """Stretch to a shape that this one broadcasts to."""
+        view = self[(None,) * (len(shape) - len(self.axes))]
+        picks = list(view.picks)
+        for (pick, dimension), old, new in zip(view.axes, view.shape, shape, strict=True):
+            if old != new:
+                sides = list(_shape(picks[pick]))
+                sides[dimension] = new
+                picks[pick] = np.broadcast_to(np.asarray(picks[pick], np.intp), sides)
+        return View(self.stored_ndim, tuple(picks), view.axes)
+
+    def tile_shape(self, stored_tile: Shape) -> Shape:
+        """Give a stored tile's sides along the result's axes."""
+        sides = (*stored_tile, *[1] * (len(self.picks) - self.stored_ndim))
+        return tuple(sides[axis.pick] for axis in self.axes)
+
     def selection(self) -> Selection:
         """Give the elements to read from a view that is not empty."""
         return tuple(map(_ascending, self.picks[: self.stored_ndim]))
@@ -101,11 +126,15 @@ class View:
             if isinstance(pick, np.ndarray) and pick.ndim == 1 and not _is_ascending(pick)
         )
         axis, order = next(orders, (0, None))
-        for band in bands(self.shape, max_elements):
-            if order is None or band == (Ellipsis,) or axis >= len(band):
+        stored_order = sorted(range(len(self.axes)), key=self.axes.__getitem__)
+        for band in bands(tuple(self.shape[each] for each in stored_order), max_elements):
+            if band == (Ellipsis,):
                 yield band
-            else:
-                yield (*band[:axis], order[band[axis]], *band[axis + 1 :])
+                continue
+            index: list[Any] = [slice(None)] * len(self.axes)
+            for each, side in zip(stored_order, band, strict=False):
+                index[each] = order[side] if order is not None and each == axis else side
+            yield tuple(index)
 
     def arrange(self, selected: Array) -> Array:
         """Make the result from the elements of `selection()`."""
