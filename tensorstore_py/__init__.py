@@ -77,6 +77,6 @@ __all__ = [
     "realize_all",
     "register_zarr_dtypes",
     "save",
-    "writer",
     "to_numpy_all",
+    "writer",
 ]

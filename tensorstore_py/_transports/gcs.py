@@ -14,7 +14,7 @@ from tensorstore_py.plugin._transport import Bytes, in_blocks
 
 _OBJECT = "b/{}/o/{}"
 _MAX_REREADS = 50
-_UPLOAD_BLOCK = 16 << 20
+_UPLOAD_BLOCK = 8 << 20
 
 
 class GcsStore(FsspecStore):
