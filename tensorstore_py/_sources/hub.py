@@ -8,17 +8,19 @@ from functools import partial
 
 from tensorstore_py._errors import AccessError, ArgumentError, CorruptError
 from tensorstore_py._sources.merged import MergedSource, named_leaves
-from tensorstore_py._sources.recognition import WEB_PAGE, open_together, recognise
+from tensorstore_py._sources.recognition import open_together, recognise
 from tensorstore_py._sources.safetensors import without_repeats
 from tensorstore_py.plugin import Format, Location, Probe, Source
+from tensorstore_py.plugin._probe import WEB_PAGE
 
 _INDEX_NAME = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\..*)")
-# In order of preference, since a folder often holds one model in both. Each has the pattern of
-# its files' names, and the name to try where nothing can be listed.
-_FAMILIES = (
-    (re.compile(r"[^.].*\.safetensors(\..*json)?", re.IGNORECASE), "model.safetensors"),
-    (re.compile(r"([^.].*)?pytorch_model.*\.bin(\..*json)?", re.IGNORECASE), "pytorch_model.bin"),
+_SAFETENSORS_NAME = re.compile(r"[^.].*\.safetensors(\..*json)?", re.IGNORECASE)
+_TORCH_NAME = re.compile(r"([^.].*)?(pytorch|adapter)_model.*\.bin(\..*json)?", re.IGNORECASE)
+_PACKAGING = re.compile(r"pytorch_|-\d+-of-\d+|\.(safetensors|bin|index|json)\b")
+_USUAL_NAMES = (
+    ("model.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 
 
@@ -36,14 +38,29 @@ class FolderFormat(Format):
     def open(self, probe: Probe) -> Source | None:
         if probe.head is not None and not WEB_PAGE.match(probe.head):  # a server may show a page
             return None
-        for pattern, usual in _FAMILIES:
-            if probe.head is None and probe.names:
-                names = sorted(filter(pattern.fullmatch, probe.names))
-            else:
-                names = [name for name in (usual, f"{usual}.index.json") if _holds(probe, name)]
-            if source := _open_only_model(probe.location, names):
-                return source
-        return None
+        is_listed = probe.head is None and probe.names
+        names = _weights_among(probe.names) if is_listed else _usual_weights(probe)
+        return _open_only_model(probe.location, names)
+
+
+def _weights_among(names: Sequence[str]) -> list[str]:
+    """Give the files of weights, less torch's copy of a model that is there as safetensors too."""
+    preferred = sorted(filter(_SAFETENSORS_NAME.fullmatch, names))
+    models = set(map(_model_of, preferred))
+    others = sorted(filter(_TORCH_NAME.fullmatch, names))
+    return preferred + [name for name in others if _model_of(name) not in models]
+
+
+def _model_of(name: str) -> str:
+    return _PACKAGING.sub("", name.lower())
+
+
+def _usual_weights(folder: Probe) -> list[str]:
+    """Find the files of weights where nothing can be listed, as on a web server."""
+    for usual in _USUAL_NAMES:
+        if names := [name for name in usual if _holds(folder, name)]:
+            return names
+    return []
 
 
 def _holds(folder: Probe, name: str) -> bool:
@@ -139,8 +156,6 @@ def _merge(url: str, parts: dict[str, Source], weight_map: dict[str, str]) -> So
             raise CorruptError(f"{url} puts tensor {name!r} in {file!r}, which does not hold it")
     for name, count in Counter(name for names in held.values() for name in names).items():
         if count > 1 and name not in weight_map:
-            raise CorruptError(
-                f"{url} has tensor {name!r} in {count} parts, and no index picks one"
-            )
+            raise CorruptError(f"{url} has tensor {name!r} in {count} parts")
     owners = {name: parts[file] for name, file in weight_map.items()}
     return MergedSource(url, list(parts.values()), owners)

@@ -7,11 +7,9 @@ from functools import partial
 from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._errors import CorruptError, NotFoundError, TensorStoreError, UnsupportedError
 from tensorstore_py.plugin import Probe, Source, Task
+from tensorstore_py.plugin._probe import WEB_PAGE
 from tensorstore_py.plugin._registry import registry
 
-WEB_PAGE = re.compile(
-    rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html|head|body|title|h1|!--|\?xml|error)", re.IGNORECASE
-)
 _LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/")
 _WEIGHTS_NAME = re.compile(r"\.(safetensors|np[yz]|pth?)$", re.IGNORECASE)
 _SHORTEST_FILE = 10  # no format can be told from fewer bytes

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorstore_py._errors import CorruptError, UnsupportedError
-from tensorstore_py._layout.safetensors import DTYPE_NAMES
+from tensorstore_py._layout.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA_KEY
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor, dense_strides, plan_raw
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorInfo
 
 _LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_NDIM = 64  # numpy's
 _MAX_BYTES = 2**63 - 1
 _HEADER_START = re.compile(rb'\s*\{\s*(["}]|\Z)')
@@ -37,7 +36,7 @@ class SafetensorsSource(Source):
     def __init__(self, file: SourceFile) -> None:
         header, data_start = _read_header(file)
         self.url = file.url
-        self.metadata = _metadata(header.pop("__metadata__", None), file)
+        self.metadata = _metadata(header.pop(METADATA_KEY, None), file)
         infos = {name: _info(name, entry, file) for name, entry in header.items()}
         _check_coverage(header, data_start, file)
         self.tensors = infos
@@ -68,8 +67,8 @@ def _damaged(file: SourceFile, reason: str) -> CorruptError:
 def _read_header(file: SourceFile) -> tuple[dict[str, Any], int]:
     """Give the header, and where the tensors start."""
     length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
-    if length > _MAX_HEADER_BYTES:
-        raise _damaged(file, f"its header claims {length} bytes, over {_MAX_HEADER_BYTES}")
+    if length > MAX_HEADER_BYTES:
+        raise _damaged(file, f"its header claims {length} bytes, over {MAX_HEADER_BYTES}")
     data = bytes(file.read(_LENGTH_BYTES, _LENGTH_BYTES + length))
     try:
         header = json.loads(data.decode(), object_pairs_hook=without_repeats)
