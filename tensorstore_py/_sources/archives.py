@@ -1,0 +1,198 @@
+"""Tensors inside a zip archive, as npz and torch keep them."""
+
+import dataclasses
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorstore_py._dtypes import DType, Shape, boxed
+from tensorstore_py._engine.scheduler import Limits, run_tasks
+from tensorstore_py._errors import CorruptError, UnsupportedError
+from tensorstore_py._plan.strided import plan_pieces
+from tensorstore_py._sources.files import SourceFile
+from tensorstore_py._sources.raw import RawTensor, plan_raw
+from tensorstore_py._transports.zip import _as_damage, _Member, _Window
+from tensorstore_py.plugin import Location, Probe, ReadRequest, Task
+
+_T = TypeVar("_T")
+_SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")  # of a member, and of an archive without any
+_PIECE = 1 << 20
+_MAX_PARKED = 8
+
+
+def is_zip(probe: Probe) -> bool:
+    return (probe.head or b"").startswith(_SIGNATURES)
+
+
+class Archive:
+    def __init__(self, location: Location) -> None:
+        self.file = SourceFile(location)
+        try:
+            with _as_damage(location), zipfile.ZipFile(self.file.stream()) as listing:
+                entries = [entry for entry in listing.infolist() if not entry.is_dir()]
+        except (CorruptError, UnicodeError, NotImplementedError) as error:
+            raise CorruptError(
+                f"{location.url} starts as a zip archive (npz or torch) and has no sound list of"
+                " contents at its end: it is damaged, or cut short as by a download that did not"
+                " finish"
+            ) from error
+        self.members = {entry.filename: _Member(location, entry) for entry in entries}
+        self._checked: set[str] = set()
+        self._parked: dict[str, Unpacker] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_parked": {}}
+
+    def size(self, name: str) -> int:
+        return self.members[name].entry.file_size
+
+    def read(self, name: str) -> bytes:
+        """Give a whole member, checked against its CRC."""
+        unpacker = Unpacker(self.members[name])
+        data = unpacker.read(self.size(name))
+        unpacker.finish()
+        return data
+
+    def for_each(self, names: Iterable[str], work: Callable[[str], _T]) -> dict[str, _T]:
+        """Look at many members at once, since each costs a request."""
+        results: dict[str, Any] = dict.fromkeys(names)
+
+        def run(name: str) -> None:
+            results[name] = work(name)
+
+        limits = Limits.of(None, None, self.file.location.store.concurrency)
+        run_tasks([Task(partial(run, name)) for name in results], limits)
+        return results
+
+    def tensor(
+        self, name: str, offset: int, shape: Shape, dtype: DType, strides: Shape
+    ) -> "RawTensor | PackedTensor":
+        check_reach(f"{name} in {self.file.url}", self.size(name), offset, shape, dtype, strides)
+        member = self.members[name]
+        if member.entry.compress_type == zipfile.ZIP_STORED:
+            return RawTensor(self.file, member.offset() + offset, shape, dtype, strides)
+        return PackedTensor(self, name, offset, shape, dtype, strides)
+
+    def unpack(self, name: str, work: Callable[["Unpacker"], None]) -> None:
+        """Let `work` read a compressed member.
+
+        The first pass runs to the end, for the CRC. Later ones go on from where the last
+        stopped, so that reading a tensor slab by slab takes two passes and not one per slab.
+        """
+        unpacker = self._parked.pop(name, None) or Unpacker(self.members[name])
+        work(unpacker)
+        if name not in self._checked:
+            unpacker.finish()
+            self._checked.add(name)
+        elif unpacker.position < self.size(name):
+            self._parked[name] = unpacker
+            for oldest in list(self._parked)[:-_MAX_PARKED]:
+                self._parked.pop(oldest, None)
+
+
+def check_reach(
+    subject: str, size: int, offset: int, shape: Shape, dtype: DType, strides: Shape
+) -> None:
+    """Make sure that a tensor stays within the `size` bytes that are its own."""
+    last = offset + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
+    if min((offset, *shape, *strides)) < 0:
+        raise CorruptError(f"{subject} gives a tensor a negative offset, side or stride")
+    if all(shape) and last + dtype.itemsize > size:
+        raise CorruptError(
+            f"{subject} has {size} bytes, and should have {last + dtype.itemsize}: it is cut short,"
+            " as by a download that did not finish"
+        )
+
+
+class Unpacker:
+    """A member as a stream. Going back means starting over."""
+
+    def __init__(self, member: _Member) -> None:
+        self._member = member
+        self._restart()
+
+    def _restart(self) -> None:
+        archive, entry = self._member.archive, self._member.entry
+        packed: Any = _Window(archive, self._member.offset(), entry.compress_size)
+        try:
+            self._stream = zipfile.ZipExtFile(packed, "r", entry)
+        except (NotImplementedError, RuntimeError) as error:
+            raise UnsupportedError(f"{entry.filename} in {archive.url}: {error}") from error
+        self.position = 0
+
+    def read(self, count: int) -> bytes:
+        """Give the next bytes: fewer than `count` only at the member's end."""
+        archive, entry = self._member.archive, self._member.entry
+        count = min(count, entry.file_size - self.position)
+        with _as_damage(archive):
+            data = self._stream.read(count)
+        if len(data) != count:
+            raise CorruptError(f"{entry.filename} in {archive.url} is cut short")
+        self.position += count
+        return data
+
+    def seek(self, position: int) -> None:
+        if position < self.position:
+            self._restart()
+        while self.position < position:
+            self.read(min(position - self.position, _PIECE))
+
+    def finish(self) -> None:
+        """Run to the end, where zipfile compares the CRC."""
+        self.seek(self._member.entry.file_size)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedTensor:
+    """Like a `RawTensor`, within a compressed member."""
+
+    archive: Archive
+    member: str
+    offset: int
+    shape: Shape
+    dtype: DType
+    strides: Shape
+
+    def task(self, requests: Sequence[ReadRequest]) -> Task:
+        work = partial(self._read, requests)
+        return Task(partial(self.archive.unpack, self.member, work), 4 * _PIECE)
+
+    def _read(self, requests: Sequence[ReadRequest], unpacker: Unpacker) -> None:
+        for request in requests:
+            for piece in plan_pieces(
+                request.selection,
+                self.strides,
+                self.dtype.itemsize,
+                max_size=_PIECE,
+                max_gap=_PIECE,
+            ):
+                sides = zip(request.selection, piece.part, strict=True)
+                part = dataclasses.replace(
+                    request,
+                    selection=tuple(wanted[side] for wanted, side in sides),
+                    out=boxed(request.out, piece.part),
+                )
+                unpacker.seek(self.offset + piece.start)
+                data = unpacker.read(piece.stop - piece.start)
+                shape = [side.stop - side.start for side in part.box]
+                part.fill(np.ndarray(shape, self.dtype, data, 0, self.strides))
+
+
+def plan_members(
+    tensors: Mapping[str, RawTensor | PackedTensor], requests: Sequence[ReadRequest]
+) -> Iterator[Task]:
+    """Do `Source.plan` for tensors that may be raw or compressed."""
+    raw: dict[str, RawTensor] = {}
+    packed: dict[SourceFile, dict[PackedTensor, list[ReadRequest]]] = {}
+    for request in requests:
+        if isinstance(tensor := tensors[request.key], RawTensor):
+            raw[request.key] = tensor
+        else:
+            packed.setdefault(tensor.archive.file, {}).setdefault(tensor, []).append(request)
+    for file, by_tensor in packed.items():
+        yield from file.guarded(each.task(wanted) for each, wanted in by_tensor.items())
+    yield from plan_raw(raw, [request for request in requests if request.key in raw])

@@ -1,0 +1,123 @@
+import io
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pytest
+
+import tensorstore_py as tsp
+from tensorstore_py._errors import UnsupportedError
+from tensorstore_py._sources.npz import NpzFormat
+from tensorstore_py.testing import SourceSuite
+
+GRID = np.arange(24 * 35, dtype="f4").reshape(24, 35)
+ARRAYS = {
+    "plain": GRID,
+    "fortran": np.asfortranarray(GRID.reshape(4, 6, 35)),
+    "big": GRID.astype(">i8"),
+    "scalar": np.array(2.5, ">f8"),
+    "empty": np.zeros((4, 0), "u2"),
+}
+both_kinds = pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+
+
+def written(write, *arrays, **named):
+    write(buffer := io.BytesIO(), *arrays, **named)
+    return buffer.getvalue()
+
+
+def assert_same(ours, theirs):
+    np.testing.assert_array_equal(ours, theirs.astype(theirs.dtype.name), strict=True)
+
+
+@pytest.fixture(params=["on_disk", "on_s3"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+class TestNpz(SourceSuite):
+    @pytest.fixture
+    def source(self):
+        return NpzFormat()
+
+    @pytest.fixture(params=[np.savez, np.savez_compressed])
+    def url(self, request, on_disk, arrays):
+        on_disk.write(written(request.param, **arrays))
+        return on_disk.url
+
+
+@both_kinds
+def test_an_archive_gives_what_numpy_gives(place, write):
+    place.write(data := written(write, **ARRAYS))
+    loaded, opened = place.load(), place.open()
+    target = {name: np.zeros(each.shape, each.dtype.name) for name, each in ARRAYS.items()}
+    place.load_into(target)
+    assert list(loaded) == list(ARRAYS)
+    for name, expected in np.load(io.BytesIO(data)).items():
+        assert_same(loaded[name], expected)
+        assert_same(target[name], expected)
+    for index in (np.s_[1], np.s_[2:, ::-2], np.s_[[3, 0]], np.s_[..., 5:9]):
+        for name in ("plain", "fortran", "big"):
+            assert_same(opened[name][index].numpy(), ARRAYS[name][index])
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_a_single_array_loads_as_itself(place, name):
+    place.write(written(np.save, ARRAYS[name]))
+    assert_same(place.load(), ARRAYS[name])
+
+
+def test_a_stored_row_costs_its_own_bytes(counted_s3, s3_proxy):
+    counted_s3.write(written(np.savez, w=np.ones((512, 1024), "f4")))
+    tensor, traffic = counted_s3.open()["w"], s3_proxy.record()
+    assert tensor[300].numpy().sum() == 1024
+    assert traffic.downloaded == 4096
+
+
+def test_a_deflated_entry_is_streamed(on_disk):
+    values = np.arange(4096, dtype="i4")[:, None].repeat(2048, 1)
+    on_disk.write(written(np.savez_compressed, w=values))
+    tensor = on_disk.open()["w"]
+    tracemalloc.start()
+    try:
+        assert_same(tensor[:, 7].numpy(), values[:, 7])
+        assert tracemalloc.get_traced_memory()[1] < values.nbytes / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_even_a_slice_of_a_deflated_entry_checks_the_crc(on_disk):
+    noise = np.random.default_rng(0).integers(0, 256, 300_000, "u1")
+    data = bytearray(written(np.savez_compressed, w=noise))
+    data[data.index(noise[250_000:250_016].tobytes())] ^= 1
+    on_disk.write(data)
+    tensor = on_disk.open()["w"]
+    for _ in range(2):
+        with pytest.raises(tsp.CorruptError, match="CRC"):
+            tensor[:10].numpy()
+
+
+@pytest.mark.parametrize("odd", [np.array([{}]), np.array(["a"]), np.zeros(2, "i4,f4")])
+def test_an_array_that_is_no_tensor_is_named(on_disk, odd):
+    on_disk.write(written(np.savez, w=GRID, odd=odd))
+    with pytest.raises(UnsupportedError, match=r"odd.*no tensor.*select="):
+        on_disk.load()
+    assert_same(on_disk.load(select="w")["w"], GRID)
+    on_disk.write(written(np.save, odd))
+    with pytest.raises(UnsupportedError, match="no tensor"):
+        on_disk.load()
+
+
+def test_another_file_in_the_archive_loads_as_bytes(on_disk):
+    on_disk.write(written(np.savez, w=GRID))
+    with zipfile.ZipFile(on_disk.url, "a") as archive:
+        archive.writestr("notes.txt", "hello")
+    assert on_disk.load()["notes.txt"] == b"hello"
+
+
+@pytest.mark.parametrize("write", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize("length", [7, 40, 700, -1])
+def test_half_a_download_is_named(on_disk, write, length):
+    on_disk.write(written(write, GRID)[:length])
+    with pytest.raises(tsp.CorruptError, match="download"):
+        on_disk.open()
