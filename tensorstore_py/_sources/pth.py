@@ -1,0 +1,151 @@
+"""What `torch.save` writes: a pickle of the tree, beside the bytes of each storage."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorstore_py._dtypes import storable
+from tensorstore_py._errors import CorruptError, UnsupportedError
+from tensorstore_py._sources.archives import (
+    Archive,
+    PackedTensor,
+    check_reach,
+    is_zip,
+    plan_members,
+)
+from tensorstore_py._sources.files import SourceFile
+from tensorstore_py._sources.raw import RawTensor
+from tensorstore_py._sources.torch_pickle import StorageView, TorchPickle
+from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorInfo
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+_LEGACY_VERSION = 1001
+_COUNT_BYTES = 8
+_BYTE_ORDERS = {b"little": "<", b"big": ">"}
+
+
+class PthFormat(Format):
+    """A `.pth`, `.pt` or `.bin` file, zip or legacy.
+
+    It loads as the tree that `torch.load(weights_only=True)` gives, with its ties and plain
+    values. Tensors are read by range, only when asked for; like torch, this compares no CRC.
+    They come back contiguous and on the CPU, parameters as plain tensors, and different views
+    of one storage no longer share memory.
+
+    It needs the `torch` extra. A file that would run code is refused, and so are TorchScript and
+    sparse, quantized and meta tensors.
+    """
+
+    name = "pth"
+
+    def open(self, probe: Probe) -> Source | None:
+        if probe.head is None:
+            return None
+        if is_zip(probe):
+            return _open_zip(Archive(probe.location))
+        if probe.head.startswith(b"\x80") and _LEGACY_MAGIC in probe.head[:32]:
+            return _open_legacy(SourceFile(probe.location))
+        return None
+
+
+def _open_zip(archive: Archive) -> Source | None:
+    url = archive.file.url
+    folder = next(iter(archive.members), "").partition("/")[0]
+    if f"{folder}/data.pkl" not in archive.members:
+        return None
+    if f"{folder}/constants.pkl" in archive.members:
+        raise UnsupportedError(
+            f"{url} is a TorchScript program, which holds code; if you trust it, save"
+            " torch.jit.load(path).state_dict() and open that"
+        )
+    mark = f"{folder}/byteorder"
+    order = _BYTE_ORDERS.get(archive.read(mark) if mark in archive.members else b"little")
+    if order is None:
+        raise CorruptError(f"{url} names an unknown byte order")
+    pickle = TorchPickle(url)
+    tree, views = pickle.split(pickle.load(io.BytesIO(archive.read(f"{folder}/data.pkl"))))
+    names = {view.storage: f"{folder}/data/{view.storage}" for view in views.values()}
+    for key, name in names.items():
+        if name not in archive.members or archive.size(name) != pickle.storages[key].nbytes:
+            raise CorruptError(f"{url} lacks the storage {name}, or has it at the wrong size")
+    archive.for_each(names.values(), lambda name: archive.members[name].offset())
+
+    def place(view: StorageView) -> RawTensor | PackedTensor:
+        dtype = view.dtype_in(order, url)
+        return archive.tensor(names[view.storage], view.offset, view.shape, dtype, view.strides)
+
+    return PthSource(archive.file, tree, views, place)
+
+
+def _open_legacy(file: SourceFile) -> Source:
+    """Five pickles come first, and then each storage after its number of elements."""
+    pickle, stream = TorchPickle(file.url), file.stream()
+    _magic, version, _system, content, keys = (pickle.load(stream) for _ in range(5))
+    if version != _LEGACY_VERSION:
+        raise UnsupportedError(f"{file.url} is in torch's format {version!r}, which is unknown")
+    if not isinstance(keys, list) or sorted(map(str, keys)) != sorted(pickle.storages):
+        raise CorruptError(f"{file.url} lists other storages than its tensors use")
+    starts, position = {}, stream.tell()
+    for key in map(str, keys):
+        storage = pickle.storages[key]
+        starts[key] = position + _COUNT_BYTES
+        if int.from_bytes(file.read(position, starts[key]), "little") != storage.length:
+            raise CorruptError(f"{file.url} has its storage {key} at the wrong size")
+        position = starts[key] + storage.nbytes
+    file.read(position, position)  # raises if the file ends sooner
+
+    def place(view: StorageView) -> RawTensor:
+        layout = view.shape, view.dtype_in("<", file.url), view.strides
+        size = pickle.storages[view.storage].nbytes
+        check_reach(f"storage {view.storage} of {file.url}", size, view.offset, *layout)
+        return RawTensor(file, starts[view.storage] + view.offset, *layout)
+
+    return PthSource(file, *pickle.split(content), place)
+
+
+class PthSource(Source):
+    def __init__(
+        self,
+        file: SourceFile,
+        tree: Any,
+        views: Mapping[str, StorageView],
+        place: Callable[[StorageView], RawTensor | PackedTensor],
+    ) -> None:
+        self.url = file.url
+        self.tensors = {
+            key: TensorInfo(view.shape, storable(view.dtype), "torch")
+            for key, view in views.items()
+        }
+        self._file = file
+        self._tree = tree
+        self._placed = {key: place(view) for key, view in views.items()}
+        self._deferred = {key: view for key, view in views.items() if view.is_conj or view.is_neg}
+
+    @property
+    def concurrency(self) -> int:
+        return self._file.location.store.concurrency
+
+    def tree(self) -> Any:
+        return self._tree
+
+    def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
+        yield from plan_members(
+            self._placed, [request for request in requests if request.key not in self._deferred]
+        )
+        for request in requests:
+            if request.key in self._deferred:
+                reads = list(plan_members(self._placed, [request]))
+                memory = max(read.memory for read in reads)
+                yield Task(partial(self._read_deferred, request, reads), memory)
+
+    def _read_deferred(self, request: ReadRequest, reads: list[Task]) -> None:
+        """torch stores a conjugated or negated view as the original values and a flag."""
+        for read in reads:
+            read.run()
+        if self._deferred[request.key].is_conj:
+            np.conjugate(request.out, out=request.out)
+        if self._deferred[request.key].is_neg:
+            np.negative(request.out, out=request.out)

@@ -1,0 +1,150 @@
+"""Runs torch's weights-only unpickler over storages without data, to learn where tensors lie."""
+
+import re
+from contextlib import suppress
+from importlib import import_module
+from pickle import UnpicklingError
+from typing import IO, Any, NamedTuple
+
+from tensorstore_py._dtypes import DType, Shape
+from tensorstore_py._errors import (
+    CorruptError,
+    MissingDependencyError,
+    TensorStoreError,
+    UnsupportedError,
+    blaming,
+)
+from tensorstore_py._tree.flatten import plain
+from tensorstore_py._tree.nodes import (
+    Path,
+    check_depth,
+    children,
+    is_flat_sequence,
+    shown,
+    with_children,
+)
+from tensorstore_py.plugin import TensorRef
+from tensorstore_py.plugin._registry import registry
+
+
+class Storage(NamedTuple):
+    length: int
+    nbytes: int
+
+
+class StorageView(NamedTuple):
+    """A tensor's place in a storage, in bytes. Equal views are tied."""
+
+    storage: str
+    offset: int
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    is_conj: bool
+    is_neg: bool
+
+    def dtype_in(self, byte_order: Any, url: str) -> DType:
+        if self.dtype.itemsize == 1 or self.dtype.str[0] == byte_order:
+            return self.dtype
+        if self.dtype.kind == "V":  # numpy would take the bytes of a bfloat16 as they come
+            raise UnsupportedError(f"{url} holds {self.dtype} in another machine's byte order")
+        return self.dtype.newbyteorder(byte_order)
+
+
+class TorchPickle:
+    def __init__(self, url: str) -> None:
+        try:
+            self._torch: Any = import_module("torch")
+        except ImportError as error:
+            raise MissingDependencyError(
+                f"{url} was written by torch.save, and reading it needs torch:"
+                " pip install 'tensorstore-py[torch]'"
+            ) from error
+        self._url = url
+        self.storages: dict[str, Storage] = {}
+        # By the stand-in's address: its key, its offset, and itself, to keep that address taken.
+        self._stand_ins: dict[int, tuple[str, int, Any]] = {}
+
+    def load(self, stream: IO[bytes]) -> Any:
+        """Unpickle the next object. Its tensors are on the meta device."""
+        unpickler = self._torch._weights_only_unpickler.Unpickler(stream, encoding="utf-8")
+        unpickler.persistent_load = self._stand_in
+        try:
+            return unpickler.load()
+        except (TensorStoreError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._explain(error, at_end=not stream.read(1)) from error
+        finally:
+            # torch queues sparse tensors for a check, which would fail the next `torch.load`.
+            with suppress(Exception):
+                self._torch._utils._validate_loaded_sparse_tensors()
+
+    def _explain(self, error: Exception, *, at_end: bool) -> TensorStoreError:
+        if at_end:
+            return CorruptError(f"{self._url} is cut short, as by a download that did not finish")
+        if isinstance(error, UnpicklingError) and (name := re.search(r"GLOBAL (\S+)", str(error))):
+            return UnsupportedError(
+                f"{self._url} is refused, since loading it would run code: {name[1]}. If you trust"
+                " it, load it with torch and save just its tensors and plain values"
+            )
+        if isinstance(error, UnpicklingError | NotImplementedError | RuntimeError):
+            reason = str(error).partition("\n")[0][:200]
+            return UnsupportedError(
+                f"{self._url} is damaged, or holds more than dense tensors and plain values in"
+                f" pickle protocol 2; torch's weights-only loader says: {reason}"
+            )
+        return CorruptError(f"{self._url} is malformed: {error!r}")
+
+    def _stand_in(self, saved_id: tuple[Any, ...]) -> Any:
+        torch = self._torch
+        _, kind, key, _device, length, *legacy_view = saved_id
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        storage = self.storages.setdefault(str(key), Storage(length, length * dtype.itemsize))
+        offset = legacy_view[0][1] * dtype.itemsize if any(legacy_view) else 0
+        stand_in = torch.UntypedStorage(storage.nbytes, device="meta")
+        self._stand_ins[stand_in._cdata] = str(key), offset, stand_in
+        return torch.storage.TypedStorage(wrap_storage=stand_in, dtype=dtype, _internal=True)
+
+    def split(self, content: Any) -> tuple[Any, dict[str, StorageView]]:
+        """Give the tree with references for tensors, and what each refers to."""
+        keys: dict[StorageView, str] = {}
+
+        def visit(node: Any, path: Path) -> Any:
+            check_depth(path)
+            if isinstance(node, self._torch.Tensor):
+                with blaming(f"cannot read {shown(path)}"):
+                    return TensorRef(keys.setdefault(self._view(node), str(len(keys))))
+            if is_flat_sequence(node):
+                return node
+            if (items := children(node)) is None:
+                return self._plain(node, path)
+            return with_children(
+                node, [(self._plain(key, path), visit(item, (*path, key))) for key, item in items]
+            )
+
+        with blaming(self._url):
+            return visit(content, ()), {key: view for view, key in keys.items()}
+
+    def _view(self, tensor: Any) -> StorageView:
+        info = registry().backend("torch").describe(tensor)
+        if (found := self._stand_ins.get(tensor.untyped_storage()._cdata)) is None:
+            raise UnsupportedError("the file has no values for it, as for a meta tensor")
+        key, start, _ = found
+        size = info.dtype.itemsize
+        offset = start + tensor.storage_offset() * size
+        strides = tuple(step * size for step in tensor.stride())
+        flags = tensor.is_conj(), tensor.is_neg()
+        return StorageView(key, offset, info.shape, info.dtype, strides, *flags)
+
+    def _plain(self, value: Any, path: Path) -> Any:
+        """Refuse whatever might hide a stand-in, which would pass for a tensor."""
+        if isinstance(value, self._torch.dtype | self._torch.device | self._torch.layout):
+            return value
+        try:
+            return plain(value, path)
+        except UnsupportedError:
+            raise UnsupportedError(
+                f"cannot read {shown(path)}: this {type(value).__name__} is no plain value, and"
+                " tensors are read from dicts, lists and tuples only"
+            ) from None

@@ -1,0 +1,129 @@
+import io
+import os
+import sys
+import zipfile
+
+import pytest
+import torch
+
+import tensorstore_py as tsp
+from tensorstore_py._errors import MissingDependencyError, UnsupportedError
+from tensorstore_py._sources.pth import PthFormat
+from tensorstore_py.testing import SourceSuite
+
+
+def saved(content, form="zip"):
+    torch.save(content, buffer := io.BytesIO(), _use_new_zipfile_serialization=form != "legacy")
+    if form != "deflated":
+        return buffer.getvalue()
+    with (
+        zipfile.ZipFile(buffer) as old,
+        zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return packed.getvalue()
+
+
+@pytest.fixture(params=["zip", "legacy", "deflated"])
+def form(request):
+    return request.param
+
+
+@pytest.fixture(params=["on_disk", "on_s3"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+class TestPth(SourceSuite):
+    @pytest.fixture
+    def source(self):
+        return PthFormat()
+
+    @pytest.fixture
+    def url(self, on_disk, arrays, form):
+        on_disk.write(saved({name: torch.tensor(each) for name, each in arrays.items()}, form))
+        return on_disk.url
+
+
+def test_it_gives_what_torch_gives(place, form):
+    grid = torch.arange(120.0).reshape(10, 12)
+    waves = torch.complex(grid, grid + 1)
+    tensors = {
+        "emb": grid,
+        "head": grid,
+        "strided": grid.T[1::2, 3:],
+        "broadcast": grid[2].expand(3, 12),
+        "windows": grid[0].unfold(0, 4, 1),
+        "conj": waves.conj(),
+        "neg": (waves + 1).conj().imag,
+        "count": torch.tensor(2**40 + 5),
+        "half": torch.nn.Parameter(grid.bfloat16()),
+        "empty": torch.zeros(4, 0),
+    }
+    values = {"step": 3, "betas": (0.9, 0.99), 0: [None, {"a"}], "dtype": torch.float16}
+    place.write(data := saved({"state_dict": tensors, **values}, form))
+    ours, theirs = place.load(), torch.load(io.BytesIO(data), weights_only=True)
+    state = ours.pop("state_dict")
+    torch.testing.assert_close(state, theirs.pop("state_dict"), rtol=0, atol=0)
+    assert ours == theirs
+    assert state["emb"] is state["head"]
+    assert torch.equal(place.open()["state_dict.strided"][1:, 2].realize(), state["strided"][1:, 2])
+
+
+def test_a_module_fills_from_a_folder(place, form):
+    trained, fresh = torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4)
+    trained(torch.arange(12.0).reshape(3, 4))
+    (place / "pytorch_model.bin").write(saved({"state_dict": trained.state_dict()}, form))
+    place.load_into(fresh, prefix="state_dict")
+    torch.testing.assert_close(fresh.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_only_what_is_asked_for_is_fetched(counted_s3, s3_proxy, form):
+    noise = torch.rand(1 << 20, generator=torch.Generator().manual_seed(0))
+    counted_s3.write(saved({"large": noise, "small": torch.ones(3)}, form))
+    traffic = s3_proxy.record()
+    assert counted_s3.load(select="small")["small"].tolist() == [1, 1, 1]
+    assert traffic.downloaded < noise.nbytes / 10
+
+
+def test_a_file_that_would_run_code_is_refused(on_disk, tmp_path, form):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    on_disk.write(saved({"x": MakesFolder()}, form))
+    with pytest.raises(UnsupportedError, match=r"run code.*mkdir"):
+        on_disk.load()
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused(on_disk):
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(on_disk.url)
+    with pytest.raises(UnsupportedError, match="TorchScript"):
+        on_disk.open()
+
+
+@pytest.mark.parametrize(
+    "odd", [torch.eye(2).to_sparse(), torch.ones(2, device="meta"), {torch.ones(2)}]
+)
+def test_what_cannot_be_read_is_not_skipped(on_disk, odd):
+    on_disk.write(saved({"odd": odd}))
+    with pytest.raises(UnsupportedError, match=r"odd|dense"):
+        on_disk.load()
+
+
+def test_a_missing_torch_names_the_extra(on_disk, monkeypatch):
+    on_disk.write(saved({}))
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(MissingDependencyError, match=r"\[torch\]"):
+        on_disk.open()
+
+
+def test_half_a_download_is_named(on_disk, form):
+    data = saved({"w": torch.arange(50.0)}, form)
+    for length in range(16, len(data), 13):
+        on_disk.write(data[:length])
+        with pytest.raises(tsp.CorruptError, match="download"):
+            on_disk.open()
