@@ -1,0 +1,107 @@
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+from numcodecs import Blosc
+
+import tensorstore_py as tsp
+from tensorstore_py._errors import MissingDependencyError, UnsupportedError
+from tensorstore_py._sources.foreign_zarr import ZarrFormat
+from tensorstore_py.testing import SourceSuite
+
+GRID = np.random.default_rng(0).random((40, 36), "f4")
+LAYOUTS = {
+    "v2": (2, {"compressors": Blosc(), "order": "F"}),
+    "v3": (3, {}),
+    "sharded": (3, {"shards": (20, 36)}),
+}
+
+
+@pytest.fixture(params=LAYOUTS)
+def group(request, tmp_path):
+    zarr_format, options = LAYOUTS[request.param]
+    group = zarr.open_group(tmp_path / "theirs", mode="w", zarr_format=zarr_format)
+    group.attrs["step"] = 7
+    group.create_group("layer").create_array("w", data=GRID, chunks=(10, 12), **options)
+    group.create_array("big", data=np.arange(5, dtype=">i4"))
+    return group
+
+
+def chunk_of(folder):
+    return min(path for path in Path(folder).rglob("*0") if path.is_file())
+
+
+class TestZarr(SourceSuite):
+    @pytest.fixture
+    def source(self):
+        return ZarrFormat()
+
+    @pytest.fixture(params=[2, 3])
+    def url(self, request, on_disk, arrays):
+        group = zarr.open_group(on_disk.url, mode="w", zarr_format=request.param)
+        for name, array in arrays.items():
+            group.create_array(name, data=array, chunks=tuple(n // 3 + 1 for n in array.shape))
+        return on_disk.url
+
+
+@pytest.mark.parametrize("where", ["on_disk", "on_s3"])
+def test_it_gives_what_zarr_gives(request, where, group, on_disk):
+    place = request.getfixturevalue(where)
+    for name, data in on_disk.at(str(group.store.root)).snapshot().items():
+        (place / name).write(data)
+    loaded, opened, target = place.load(), place.open(), {"w": np.zeros_like(GRID)}
+    place.load_into(target, prefix="layer")
+    for ours in (loaded["layer"]["w"], target["w"], (place / "layer/w").load()):
+        np.testing.assert_array_equal(ours, group["layer/w"][...], strict=True)
+    assert loaded["big"].tolist() == [0, 1, 2, 3, 4]
+    assert opened.metadata == {"step": 7}
+    np.testing.assert_array_equal(opened["layer.w"][::25, 30:3:-2].numpy(), GRID[::25, 30:3:-2])
+
+
+def test_a_missing_chunk_is_the_fill_value(group):
+    chunk_of(group.store.root / "layer/w").unlink()
+    ours = tsp.load(group.store.root)["layer"]["w"]
+    assert not ours[:10, :12].any()
+    np.testing.assert_array_equal(ours, group["layer/w"][...])
+
+
+@pytest.mark.parametrize("length", [0, 10, 200, -1])
+def test_half_a_chunk_is_named(group, length):
+    chunk = chunk_of(group.store.root / "layer/w")
+    chunk.write_bytes(chunk.read_bytes()[:length])
+    with pytest.raises(tsp.CorruptError, match="cut short"):
+        tsp.load(group.store.root)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_member_that_was_not_copied_is_named(group):
+    zarr.consolidate_metadata(group.store)
+    assert len(tsp.open(group.store.root)) == 2
+    shutil.rmtree(group.store.root / "layer/w")
+    with pytest.raises(tsp.CorruptError, match="layer/w is missing"):
+        tsp.open(group.store.root)
+
+
+def test_our_own_nodes_stay_strict(group):
+    version = tsp.save({"w": GRID}, group.store.root / "ours")
+    np.testing.assert_array_equal(tsp.load(group.store.root)["ours"]["w"], GRID)
+    chunk_of(f"{version.url.removeprefix('file://')}/w").unlink()
+    with pytest.raises(tsp.CorruptError):
+        tsp.load(group.store.root)
+
+
+def test_text_is_named_and_can_be_left_out(group):
+    group.create_array("labels", shape=(2,), dtype=str)
+    with pytest.raises(UnsupportedError, match="labels is no tensor"):
+        tsp.load(group.store.root)
+    assert list(tsp.load(group.store.root, select="big")) == ["big"]
+
+
+def test_a_missing_zarr_names_the_extra(group, monkeypatch):
+    monkeypatch.delitem(sys.modules, "tensorstore_py._sources.zarr_arrays", raising=False)
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    with pytest.raises(MissingDependencyError, match=r"\[zarr\]"):
+        tsp.open(group.store.root)
