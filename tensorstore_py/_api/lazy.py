@@ -132,6 +132,10 @@ class LazyTensor:
         with self._blamed():
             return self._derive(self._reading.cast(targets.cast_dtype(self.dtype, dtype)))
 
+    def astype(self, dtype: Any) -> "LazyTensor":
+        """Cast, under the name that dask calls on whatever it wraps."""
+        return self.cast(dtype)
+
     def type_as(self, other: Any) -> "LazyTensor":
         if not hasattr(other, "dtype"):
             raise UnsupportedError(f"type_as takes a tensor, not a {type(other).__name__}")
