@@ -70,6 +70,14 @@ def test_load_reads_safetensors(varmap, tmp_path):
     assert_same(varmap.data(), stored)
 
 
+def test_save_writes_safetensors(varmap, place):
+    varmap.set_one("a", WEIGHT)
+    file = place / "model.safetensors"
+    varmap.save(file.url, storage_options=file.options)
+    stored = safetensors.numpy.load(file.read())
+    assert_same(dict(sorted(stored.items())), varmap.data())
+
+
 @pytest.mark.parametrize(
     ("rest", "match"),
     [

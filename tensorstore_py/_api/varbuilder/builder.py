@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tensorstore_py._api import checkpoint
 from tensorstore_py._api.checkpoint import Checkpoint
-from tensorstore_py._api.opening import StorageOptions, Url
+from tensorstore_py._api.opening import Readable, StorageOptions, Url
 from tensorstore_py._api.varbuilder.held import HeldSource
 from tensorstore_py._api.varbuilder.hints import Init, Shard
 from tensorstore_py._api.varbuilder.request import (
@@ -23,8 +23,7 @@ from tensorstore_py._api.varbuilder.varmap import VarMap
 from tensorstore_py._dtypes import DType, Shape
 from tensorstore_py._errors import ArgumentError, TensorStoreError, UnsupportedError, add_context
 from tensorstore_py.plugin import Source
-
-Buffer = bytes | bytearray | memoryview
+from tensorstore_py.plugin._transport import Bytes
 
 
 class VarBuilder:
@@ -41,7 +40,7 @@ class VarBuilder:
 
     def __init__(
         self,
-        url_or_checkpoint: Url | Sequence[Url] | Buffer | Checkpoint | Supplier,
+        url_or_checkpoint: Readable | Checkpoint | Supplier,
         dtype: Any = None,
         device: Any = None,
         backend: str | None = None,
@@ -115,14 +114,14 @@ class VarBuilder:
 
     @classmethod
     def from_buffered_safetensors(
-        cls, data: Buffer, dtype: Any = None, device: Any = None, backend: str | None = None
+        cls, data: Bytes, dtype: Any = None, device: Any = None, backend: str | None = None
     ) -> Self:
         """Read a safetensors file's bytes. Later changes to `data` are not seen."""
         return cls(bytes(_checked_buffer(data)), dtype, device, backend)
 
     @classmethod
     def from_slice_safetensors(
-        cls, data: Buffer, dtype: Any = None, device: Any = None, backend: str | None = None
+        cls, data: Bytes, dtype: Any = None, device: Any = None, backend: str | None = None
     ) -> Self:
         """Read a safetensors file's bytes, which must stay as they are meanwhile."""
         return cls(_checked_buffer(data), dtype, device, backend)

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 from tensorstore_py import _dtypes
 from tensorstore_py._api.fulfilment import Wishes
 from tensorstore_py._api.lazy import LazyTensor
+from tensorstore_py._api.load import _float_dtype
 from tensorstore_py._api.varbuilder.hints import Init, Shard, count, index_of
 from tensorstore_py._dtypes import Shape
-from tensorstore_py._errors import ArgumentError, MismatchError, UnsupportedError, blaming
+from tensorstore_py._errors import MismatchError, UnsupportedError, blaming
 from tensorstore_py.plugin._registry import registry
 
 ShapeLike: TypeAlias = int | Iterable[int]
@@ -53,10 +54,8 @@ class Request:
 
 
 def parse_wishes(dtype: object, device: Any, backend: str | None) -> Wishes:
-    parsed = None if dtype is None else _dtypes.parse(dtype)
-    if parsed is not None and not _dtypes.is_real_float(parsed):
-        raise ArgumentError(f"dtype= is for floating-point tensors, and cannot be {parsed}")
-    return Wishes(None if backend is None else registry().backend(backend).name, device, parsed)
+    name = None if backend is None else registry().backend(backend).name
+    return Wishes(name, device, _float_dtype(dtype))
 
 
 def parse_shape(shape: Any) -> Shape:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorstore_py import _dtypes
-from tensorstore_py._api import checkpoint
+from tensorstore_py._api import checkpoint, export
 from tensorstore_py._api.checkpoint import Checkpoint
-from tensorstore_py._api.lazy import LazyTensor, realize_all
-from tensorstore_py._api.opening import StorageOptions, Url, restarting
+from tensorstore_py._api.lazy import LazyTensor, to_numpy_all
+from tensorstore_py._api.opening import Readable, StorageOptions, Url, restarting
 from tensorstore_py._api.save import save
 from tensorstore_py._api.varbuilder import held
 from tensorstore_py._api.varbuilder.hints import Init, Shard, draw
@@ -24,6 +24,7 @@ from tensorstore_py._api.varbuilder.request import (
     parse_wishes,
 )
 from tensorstore_py._dtypes import Array
+from tensorstore_py._engine.scheduler import Limits
 from tensorstore_py._errors import (
     MismatchError,
     NameNotFoundError,
@@ -31,6 +32,7 @@ from tensorstore_py._errors import (
     blaming,
     suggest,
 )
+from tensorstore_py.plugin import Location
 from tensorstore_py.plugin._registry import registry
 
 # What each framework's optimizers update. In the others a plain tensor serves.
@@ -81,13 +83,20 @@ class VarMap:
         """Give the variables by name."""
         return dict(self._variables)
 
-    def save(self, url: Url, **options: Any) -> None:
-        """Save the variables. `options` are those of `tensorstore_py.save`."""
-        save(self.data(), url, **options)
+    def save(self, url: Url, *, storage_options: StorageOptions = None) -> None:
+        """Save the variables: as a safetensors file if `url` ends so, or else as a checkpoint."""
+        target = Location.of(url, storage_options)
+        if not target.name.lower().endswith(".safetensors"):
+            save(self.data(), url, storage_options=storage_options)
+            return
+        readings = {name: held.as_lazy(name, each)._reading for name, each in self.data().items()}
+        from_torch = any(reading.stored.backend == "torch" for reading in readings.values())
+        limits = Limits.of(None, None, target.store.concurrency)
+        export.write_safetensors(target, readings, {"format": "pt"} if from_torch else {}, limits)
 
     def load(
         self,
-        url: Url | Checkpoint,
+        url: Readable | Checkpoint,
         *,
         cast: bool = False,
         tag: str | None = None,
@@ -167,11 +176,11 @@ class VarMap:
                     f"{name}: dtype {tensor.dtype}, and the variable has {info.dtype}{way_out}"
                 )
             else:
-                fitted[name] = LazyTensor(tensor._reading.cast(info.dtype), "numpy", None)
+                fitted[name] = tensor.cast(info.dtype)
         if problems:
             raise MismatchError(f"{origin} does not fit the VarMap, which is unchanged", problems)
         # Everything is read first, so that damage too is found while nothing has changed.
-        for name, array in zip(fitted, realize_all(*fitted.values()), strict=True):
+        for name, array in zip(fitted, to_numpy_all(*fitted.values()), strict=True):
             self._assign(name, array)
 
     def _assign(self, name: str, array: Array) -> None:
