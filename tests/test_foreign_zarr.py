@@ -105,3 +105,11 @@ def test_a_missing_zarr_names_the_extra(group, monkeypatch):
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(MissingDependencyError, match=r"\[zarr\]"):
         tsp.open(group.store.root)
+
+
+def test_half_a_document_is_named(group):
+    folder = group.store.root / "layer/w"
+    document = folder / (".zarray" if group.metadata.zarr_format == 2 else "zarr.json")
+    document.write_bytes(document.read_bytes()[:50])
+    with pytest.raises(tsp.CorruptError, match=r"layer/w.*damaged"):
+        tsp.open(group.store.root)

@@ -127,3 +127,19 @@ def test_half_a_download_is_named(on_disk, form):
         on_disk.write(data[:length])
         with pytest.raises(tsp.CorruptError, match="download"):
             on_disk.open()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16])
+def test_dtypes_that_have_no_storage_class(on_disk, dtype):
+    tensor = torch.arange(12.0).to(dtype)[3::2]
+    on_disk.write(saved(tensor))
+    loaded = on_disk.load()
+    assert loaded.dtype == dtype
+    assert loaded.float().tolist() == [3, 5, 7, 9, 11]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_quantized_tensor_is_refused(on_disk):
+    on_disk.write(saved({"q": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)}))
+    with pytest.raises(UnsupportedError, match=r"quantized|dense"):
+        on_disk.load()
