@@ -245,7 +245,6 @@ def test_memory_is_bounded_within_a_tensor_of_128_mib(request, large, where, nam
     place = request.getfixturevalue(where) / name
     command = [sys.executable, "-c", MEASURE, json.dumps([large.url, place.url, place.options])]
     growth = int(subprocess.check_output(command))
-    print("GROWTH", where, name, growth)
     assert growth < most_mib
     found = place.load(backend="numpy")["w"]
     assert np.array_equal(found.ravel(), np.arange(32 << 20, dtype="uint32"))
