@@ -155,6 +155,7 @@ def test_a_server_that_answers_every_path_with_a_page(tmp_path):
 
 @pytest.mark.parametrize("indexed", [True, False])
 def test_a_missing_part_is_named(model, indexed):
+    (model / "model.safetensors.json").write_text("{}")  # a note beside the weights
     if not indexed:
         (model / INDEX).unlink()
     assert_loads(model)

@@ -84,7 +84,7 @@ def _is_index(probe: Probe) -> bool:
 def _open_only_model(folder: Location, names: Sequence[str]) -> Source | None:
     indexes = {name: _weight_map(folder / name) for name in names if _INDEX_NAME.search(name)}
     indexed = {part for weight_map in indexes.values() for part in weight_map.values()}
-    loose = (name for name in names if name not in indexed and not name.lower().endswith("json"))
+    loose = [name for name in names if name not in indexed and not name.lower().endswith("json")]
     models = {_first_part(name): name for name in (*indexes, *loose)}
     if len(models) > 1:
         raise ArgumentError(
@@ -96,7 +96,7 @@ def _open_only_model(folder: Location, names: Sequence[str]) -> Source | None:
             return _assemble(folder / name, indexes[name])
         if numbered := _NUMBERED.fullmatch(name):
             numbers = range(1, max(int(numbered[4]), int(numbered[2])) + 1)
-            parts = {_part_name(numbered, number) for number in numbers} | set(names)
+            parts = {_part_name(numbered, number) for number in numbers} | set(loose)
             return _merge(folder.url, _open_parts(folder, sorted(parts), folder.url), {})
         return _open_part(folder / name, folder.url)
     return None
