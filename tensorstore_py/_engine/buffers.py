@@ -31,8 +31,3 @@ class BufferPool:
         finally:
             if len(buffer) <= _LARGEST_KEPT:  # a larger one would idle outside the budget
                 self._free.append(buffer)
-
-
-def split_evenly(data: memoryview, count: int) -> list[memoryview]:
-    size = len(data) // count
-    return [data[start : start + size] for start in range(0, len(data), size)]

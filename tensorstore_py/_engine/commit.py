@@ -63,7 +63,7 @@ class Commit:
     def _claim(self) -> Root:
         """Give the root, creating an empty one if the place is free."""
         checkpoint = self._checkpoint
-        if getattr(checkpoint.store, "read_only", False):
+        if checkpoint.store.read_only:
             raise AccessError(f"{checkpoint.url} is read-only; save elsewhere, and copy the folder")
         probe = Probe(checkpoint)
         if document := roots.our_document(probe):

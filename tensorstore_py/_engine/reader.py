@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from tensorstore_py._dtypes import Array, as_bytes
-from tensorstore_py._engine.buffers import BufferPool, split_evenly
+from tensorstore_py._dtypes import Array
+from tensorstore_py._engine.buffers import BufferPool
 from tensorstore_py._engine.tiles import untile
 from tensorstore_py._errors import CorruptError, add_context
 from tensorstore_py._layout import shards
@@ -51,26 +51,12 @@ class _ShardReader:
     def read(self, block: Block, out: Array) -> None:
         array, slot = self._array, shards.slot_bytes(self._array)
         start = shards.index_bytes(array.grid) + block.slots.start * slot
-        if block.whole_rows and self._read_in_place(start, block, out[block.whole_rows]):
-            return
         with self._pool.borrow(len(block.slots) * slot) as scratch:
             slots = memoryview(self._file.read_into(start, scratch))
             with self._blaming_file():
                 wanted = ((number, at * slot, (at + 1) * slot) for at, number in block.tiles)
                 shards.check_slots(array, slots, wanted)
             untile(block, slots, out)
-
-    def _read_in_place(self, start: int, block: Block, rows: Array) -> bool:
-        """Try reading tiles straight into the result. Any fault is left to the ordinary way."""
-        payloads = split_evenly(as_bytes(rows), len(block.tiles))
-        trailers = split_evenly(
-            memoryview(bytearray(shards.TRAILER_BYTES * len(payloads))), len(payloads)
-        )
-        slots = list(zip(payloads, trailers, strict=True))
-        return self._file.read_scattered(start, [part for slot in slots for part in slot]) and all(
-            trailer == shards.trailer(self._array, number, payload)
-            for (payload, trailer), (_, number) in zip(slots, block.tiles, strict=True)
-        )
 
     @contextmanager
     def _blaming_file(self) -> Iterator[None]:

@@ -1,13 +1,13 @@
 """Writes stored arrays. Each shard has one writer, and is never read back."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from tensorstore_py._dtypes import Array, as_bytes
-from tensorstore_py._engine.buffers import BLOCK_BYTES, BufferPool, split_evenly
+from tensorstore_py._dtypes import Array
+from tensorstore_py._engine.buffers import BLOCK_BYTES, BufferPool
 from tensorstore_py._engine.tiles import tile
 from tensorstore_py._errors import PluginError
 from tensorstore_py._layout import arrays, shards
@@ -16,7 +16,6 @@ from tensorstore_py._layout.documents import DOCUMENT_NAME, seal
 from tensorstore_py._layout.grid import Shard, ceil_div
 from tensorstore_py._plan.blocks import Merging, shard_blocks
 from tensorstore_py.plugin import Codec, Location, Task
-from tensorstore_py.plugin._transport import Bytes
 
 # A host copy of the values, the shard's bytes, and an HTTP client's copy of those.
 _COPIES = 3
@@ -49,23 +48,8 @@ class ArrayWriter:
         file = self.folder / shard.key
         if self.array.compression:
             file.write_parts(self._compressed_parts(shard, values, pool))
-        elif not self._write_in_place(file, shard, values):
+        else:
             file.write_parts(self._plain_parts(shard, values, pool))
-
-    def _write_in_place(self, file: Location, shard: Shard, values: Array) -> bool:
-        """Try writing tiles straight from the tensor's memory, where they lie end to end."""
-        array = self.array
-        (block,) = shard_blocks(array.grid, shard, Merging(max_slots=shard.slots, max_gap=0))
-        if not (block.whole_rows and values.flags.c_contiguous):
-            return False
-        payloads = split_evenly(as_bytes(values), shard.slots)
-        numbers = [number for _, number in block.tiles]
-        trailers = list(map(partial(shards.trailer, array), numbers, payloads))
-        index = shards.uniform_index(array.grid, shard, shards.slot_bytes(array))
-        slots: Iterable[tuple[Bytes, Bytes]] = zip(payloads, trailers, strict=True)
-        file.write_parts([index, *(part for slot in slots for part in slot)])
-        # If another thread changed the tensor meanwhile, what was written fails its checksums.
-        return trailers == list(map(partial(shards.trailer, array), numbers, payloads))
 
     def _values(self, shard: Shard) -> Array:
         box, dtype = self.array.grid.box(shard), self.array.dtype

@@ -59,18 +59,6 @@ class Block:
             found = [(slot + ds, number + dn) for slot, number in found for ds, dn in steps]
         return sorted(found)
 
-    @cached_property
-    def whole_rows(self) -> slice | None:
-        """The result's rows, if the tiles laid end to end are exactly those: no copy is needed."""
-        grid = self.grid
-        if not grid.shape or grid.tile[1:] != grid.shape[1:]:
-            return None
-        for spans, side in zip(self.spans, grid.tile, strict=True):
-            if len(spans) > 1 or spans[0].width < side:
-                return None
-        (rows,) = self.spans[0]
-        return slice(rows.out_start, rows.out_start + rows.tiles * rows.width)
-
 
 class Merging(NamedTuple):
     """How far a range may stretch, in slots."""

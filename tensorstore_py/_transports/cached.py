@@ -28,7 +28,7 @@ class CachedStore(Store):
         self.concurrency = origin.concurrency
         self.request_size = origin.request_size
         self.max_gap = origin.max_gap
-        self.read_only = getattr(origin, "read_only", False)
+        self.read_only = origin.read_only
         self._origin = origin
         self._folder = (
             Path(_temporary().name if folder == "TMP" else folder).expanduser().absolute()

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -16,7 +16,6 @@ from tensorstore_py.plugin import Store, Transport
 from tensorstore_py.plugin._source import usable_cores
 from tensorstore_py.plugin._transport import Bytes
 
-_MOST_BUFFERS = 1024  # IOV_MAX
 _LOCAL_PREFIX = re.compile(r"(file|local):(//)?")
 _REMOTE = re.compile(r"[A-Za-z][A-Za-z0-9+._-]*(://|::)")
 # What `Path("s3://bucket")` turns into. Saving there would quietly fill the local disk.
@@ -60,12 +59,6 @@ class LocalStore(Store):
         with _open_to_read(path) as file:
             return _fill(file, start, scratch)
 
-    def read_scattered(self, path: str, start: int, buffers: Sequence[memoryview]) -> int | None:
-        if not hasattr(os, "preadv") or len(buffers) > _MOST_BUFFERS:
-            return None
-        with _open_to_read(path) as file:
-            return os.preadv(file.fileno(), buffers, start)
-
     def size(self, path: str) -> int:
         with _open_to_read(path) as file:
             return os.fstat(file.fileno()).st_size
@@ -93,11 +86,8 @@ class LocalStore(Store):
     def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
         descriptor = _create(path)
         try:
-            done = 0
-            if isinstance(parts, list) and hasattr(os, "writev"):
-                done = os.writev(descriptor, parts[:_MOST_BUFFERS])
             for part in parts:
-                rest, done = memoryview(part)[done:], max(done - len(part), 0)
+                rest = memoryview(part)
                 while rest:
                     rest = rest[os.write(descriptor, rest) :]
         finally:

@@ -190,11 +190,6 @@ class Location:
         data = self._call("read", self.store.read_into, start, scratch)
         return self._of_length(data, start, start + len(scratch))
 
-    def read_scattered(self, start: int, buffers: list[memoryview]) -> bool:
-        """Fill the buffers in turn, if the store can do that directly; say whether it did."""
-        count = self._call("read", self.store.read_scattered, start, buffers)
-        return count == sum(map(len, buffers))
-
     def read_at_most(self, limit: int) -> Bytes:
         """Give the object's first `limit` bytes, or all of a shorter one."""
         return self._call("read", self.store.read, 0, limit)

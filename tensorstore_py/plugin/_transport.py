@@ -1,7 +1,7 @@
 """A transport moves bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -21,6 +21,8 @@ class Store(ABC):
     """Longer reads are split."""
     max_gap: int = 256 << 10
     """Fetching this many unwanted bytes is cheaper than making another request."""
+    read_only: bool = False
+    """Lets a save be refused before it begins."""
 
     @abstractmethod
     def url(self, path: str) -> str:
@@ -69,12 +71,8 @@ class Store(ABC):
         """Like `read`, for `len(scratch)` bytes. The result may be a view of `scratch`."""
         return self.read(path, start, start + len(scratch))
 
-    def read_scattered(self, path: str, start: int, buffers: Sequence[memoryview]) -> int | None:
-        """Fill the buffers in turn and give the count, or None unless that saves a copy."""
-        return None
-
     def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
-        """Like `write`. An iterator's parts are each valid only until the next is asked for."""
+        """Like `write`. Each part is valid only until the next one is asked for."""
         data = bytearray()
         for part in parts:
             data += part
