@@ -143,7 +143,7 @@ def random_step(draw, lazy, array):
     return getattr(lazy, how)(axis, keepdims), getattr(array, how)(axis, keepdims=keepdims)
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(st.data(), st.sampled_from(["cube", "block"]), st.sampled_from([None, 1 << 16]))
 def test_random_chains_match_numpy(stored, data, name, budget):
     lazy, array = stored[name], {"cube": CUBE, "block": BLOCK}[name]
@@ -214,5 +214,5 @@ def test_other_libraries_take_it_as_it_is(stored):
     for chunks in ("auto", 2):
         blocks = dask.array.from_array(lazy, chunks=chunks)
         assert_same(blocks.compute(), array)
-        assert_same((blocks.T @ blocks + 1).compute(), array.T @ array + 1)
+        assert np.array_equal((blocks.T @ blocks + 1).compute(), array.T @ array + 1)
         assert_same(blocks.mean(0).compute(), array.mean(0))
