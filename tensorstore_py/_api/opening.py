@@ -1,11 +1,17 @@
 """Finds the source behind a URL."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from tensorstore_py._errors import ArgumentError, NotFoundError, VersionReplacedError
+from tensorstore_py._errors import (
+    ArgumentError,
+    NotFoundError,
+    UnsupportedError,
+    VersionReplacedError,
+)
 from tensorstore_py._sources.merged import MergedSource
 from tensorstore_py._sources.recognition import open_together, recognise
 from tensorstore_py._transports.buffer import BufferStore
@@ -26,6 +32,7 @@ StorageOptions: TypeAlias = Mapping[str, Any] | Filesystem | None
 
 _T = TypeVar("_T")
 _MAX_RESTARTS = 8
+_PATH_LIKE = re.compile(rb"[\w/~.][^\x00-\x1f<]{0,4095}")
 
 
 def is_url(value: object) -> bool:
@@ -50,6 +57,10 @@ def open_source(url: Readable, storage_options: StorageOptions, tag: str | None)
 
 
 def _open_one(url: object, storage_options: StorageOptions, tag: str | None) -> Source:
+    if isinstance(url, bytes) and _PATH_LIKE.fullmatch(url):
+        raise UnsupportedError(
+            "expected a URL or a path, and bytes stand for a file's content; use os.fsdecode"
+        )
     if isinstance(url, Bytes):
         location = Location.within(BufferStore(url))
     else:
