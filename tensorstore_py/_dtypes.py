@@ -79,6 +79,13 @@ def parse(spec: object) -> DType:
     return DTYPES[name]
 
 
+def parse_float(dtype: object) -> DType | None:
+    parsed = None if dtype is None else parse(dtype)
+    if parsed is not None and not is_real_float(parsed):
+        raise ArgumentError(f"dtype= casts floating-point tensors, and cannot be {parsed}")
+    return parsed
+
+
 def is_real_float(dtype: DType) -> bool:
     return dtype.name.startswith(("float", "bfloat"))
 

@@ -66,7 +66,7 @@ def test_swapped_arguments(tmp_path, kind):
     ("url", "builtin", "words"),
     [
         (None, TypeError, "expected a URL"),
-        (b"checkpoint", TypeError, "expected a URL"),
+        (3.5, TypeError, "expected a URL"),
         ("", ValueError, "empty"),
         ("file://", ValueError, "names no folder"),
         ("memroy://a", ValueError, "did you mean 'memory'"),
@@ -261,7 +261,6 @@ def test_an_error_of_the_system_keeps_its_number(on_disk, monkeypatch):
 
     on_disk.save(TREE)
     monkeypatch.setattr(LocalStore, "read_into", fail)
-    monkeypatch.setattr(LocalStore, "read_scattered", fail)
     with refused(OSError, "'encoder.weight'", "c.0.0", "Input/output error") as caught:
         on_disk.load()
     assert caught.value.errno == errno.EIO

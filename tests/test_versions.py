@@ -369,7 +369,7 @@ def test_a_load_whose_version_is_replaced_starts_over(place, once, moment):
     if moment == "after the root":
         once("read_document", "checkpoint/zarr.json", replace_after)
     else:
-        once("read_into" if "://" in place.url else "read_scattered", "", replace_after)
+        once("read_into", "", replace_after)
     assert_same(place.load(concurrency=1), state(2))
 
 

@@ -8,11 +8,10 @@ from tensorstore_py import _dtypes
 from tensorstore_py._api import export, matching
 from tensorstore_py._api.draft import Draft, stored_metadata
 from tensorstore_py._api.lazy import LAZY, LazyTensor
-from tensorstore_py._api.load import _float_dtype
 from tensorstore_py._api.opening import StorageOptions, Url, open_source, restarting
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._api.save_options import ArrayOptions, ChunksOption, CompressionOption
-from tensorstore_py._dtypes import DType
+from tensorstore_py._dtypes import DType, parse_float
 from tensorstore_py._engine.commit import Policy
 from tensorstore_py._engine.scheduler import Limits, positive
 from tensorstore_py._errors import AccessError, ArgumentError, UnsupportedError, blaming
@@ -82,7 +81,7 @@ def convert(
         kind, compression=compression, chunks=chunks, dst_tag=dst_tag, max_shard_size=max_shard_size
     )
     shard_size = positive(max_shard_size, "max_shard_size") or _DEFAULT_SHARD_SIZE
-    options, cast = ArrayOptions(compression, chunks), _float_dtype(dtype)
+    options, cast = ArrayOptions(compression, chunks), parse_float(dtype)
     source = restarting(lambda: open_source(src, storage_options, tag))
     tree = source.tree() if select is None else selection.select(source.tree(), select)
     tree = matching.descend(tree, prefix, source.url).value

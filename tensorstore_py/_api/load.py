@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, TypedDict, TypeVar, Unpack, get_origin, overload
 
-from tensorstore_py import _dtypes
 from tensorstore_py._api import matching
 from tensorstore_py._api.delivery import deliver
 from tensorstore_py._api.fulfilment import Fulfilment, Wishes
 from tensorstore_py._api.lazy import frameworks
 from tensorstore_py._api.opening import Readable, StorageOptions, is_url, open_source, restarting
-from tensorstore_py._dtypes import DType
+from tensorstore_py._dtypes import parse_float
 from tensorstore_py._errors import ArgumentError, UnsupportedError
 from tensorstore_py._tree import selection
 from tensorstore_py._tree.ledger import Ledger
@@ -83,7 +82,7 @@ def load(
         select if isinstance(select, str) or not isinstance(select, Iterable) else list(select)
     )
     wishes = Wishes(
-        None if backend is None else registry().backend(backend).name, device, _float_dtype(dtype)
+        None if backend is None else registry().backend(backend).name, device, parse_float(dtype)
     )
 
     def attempt() -> Any:
@@ -122,10 +121,3 @@ def _check_shape_of_call(url: object, cls: object, like: object) -> None:
             f"load(url, cls) takes a class, not a {type(cls).__name__}; to fill an object, use"
             " load_into(target, url)"
         )
-
-
-def _float_dtype(dtype: object) -> DType | None:
-    parsed = None if dtype is None else _dtypes.parse(dtype)
-    if parsed is not None and not _dtypes.is_real_float(parsed):
-        raise ArgumentError(f"dtype= casts floating-point tensors, and cannot be {parsed}")
-    return parsed

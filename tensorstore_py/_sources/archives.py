@@ -15,7 +15,7 @@ from tensorstore_py._errors import CorruptError, UnsupportedError
 from tensorstore_py._plan.strided import plan_pieces
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor, plan_raw
-from tensorstore_py._transports.zip import _as_damage, _Member, _Window
+from tensorstore_py._transports.zip import Member, Window, as_damage
 from tensorstore_py.plugin import Location, Probe, ReadRequest, Task
 
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ class Archive:
     def __init__(self, location: Location) -> None:
         self.file = SourceFile(location)
         try:
-            with _as_damage(location), zipfile.ZipFile(self.file.stream()) as listing:
+            with as_damage(location), zipfile.ZipFile(self.file.stream()) as listing:
                 entries = [entry for entry in listing.infolist() if not entry.is_dir()]
         except (CorruptError, UnicodeError, NotImplementedError) as error:
             raise CorruptError(
@@ -40,7 +40,7 @@ class Archive:
                 " contents at its end: it is damaged, or cut short as by a download that did not"
                 " finish"
             ) from error
-        self.members = {entry.filename: _Member(location, entry) for entry in entries}
+        self.members = {entry.filename: Member(location, entry) for entry in entries}
         self._checked: set[str] = set()
         self._parked: dict[str, Unpacker] = {}
 
@@ -111,13 +111,13 @@ def check_reach(
 class Unpacker:
     """A member as a stream. Going back means starting over."""
 
-    def __init__(self, member: _Member) -> None:
+    def __init__(self, member: Member) -> None:
         self._member = member
         self._restart()
 
     def _restart(self) -> None:
         archive, entry = self._member.archive, self._member.entry
-        packed: Any = _Window(archive, self._member.offset(), entry.compress_size)
+        packed: Any = Window(archive, self._member.offset(), entry.compress_size)
         try:
             self._stream = zipfile.ZipExtFile(packed, "r", entry)
         except (NotImplementedError, RuntimeError) as error:
@@ -128,7 +128,7 @@ class Unpacker:
         """Give the next bytes: fewer than `count` only at the member's end."""
         archive, entry = self._member.archive, self._member.entry
         count = min(count, entry.file_size - self.position)
-        with _as_damage(archive):
+        with as_damage(archive):
             data = self._stream.read(count)
         if len(data) != count:
             raise CorruptError(f"{entry.filename} in {archive.url} is cut short")

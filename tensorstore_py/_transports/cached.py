@@ -96,10 +96,9 @@ class CachedStore(Store):
         *folders, name = path.split("/")
         if any(map(is_version_id, folders)):
             return "never changed"
-        if name == DOCUMENT_NAME or not hasattr(self._origin, "revision"):
+        if name == DOCUMENT_NAME:
             return None
-        revision: str | None = self._origin.revision(path)
-        return revision
+        return self._origin.revision(path)
 
     def _block(self, path: str, revision: str, number: int) -> Path:
         identity = repr((self._origin.url(path), revision, _BLOCK, number))

@@ -30,10 +30,10 @@ class ZipStore(ReadOnlyStore):
         self.request_size = archive.store.request_size
         self.max_gap = archive.store.max_gap
         self._archive = archive
-        with _as_damage(archive), zipfile.ZipFile(_Window(archive, 0, archive.size())) as listing:
+        with as_damage(archive), zipfile.ZipFile(Window(archive, 0, archive.size())) as listing:
             files = (entry for entry in listing.infolist() if not entry.is_dir())
             self._members = {
-                entry.filename.removeprefix("./").lstrip("/"): _Member(archive, entry)
+                entry.filename.removeprefix("./").lstrip("/"): Member(archive, entry)
                 for entry in files
             }
         self._inflated = lru_cache(2 * self.concurrency)(_Inflated)
@@ -66,13 +66,13 @@ class ZipStore(ReadOnlyStore):
         inside = (name.removeprefix(prefix) for name in self._members if name.startswith(prefix))
         return list(dict.fromkeys(name.partition("/")[0] for name in inside))
 
-    def _member(self, path: str) -> "_Member":
+    def _member(self, path: str) -> "Member":
         if path not in self._members:
             raise FileNotFoundError(path)
         return self._members[path]
 
 
-class _Member:
+class Member:
     def __init__(self, archive: Location, entry: zipfile.ZipInfo) -> None:
         self.archive = archive
         self.entry = entry
@@ -96,7 +96,7 @@ class _Member:
 class _Inflated:
     """A compressed member cannot be entered midway, so it is unpacked once, on first use."""
 
-    def __init__(self, member: _Member) -> None:
+    def __init__(self, member: Member) -> None:
         self._member = member
         self._lock = threading.Lock()
         self._ready = False
@@ -107,16 +107,16 @@ class _Inflated:
         with self._lock:
             if not self._ready:
                 archive, entry = self._member.archive, self._member.entry
-                packed: Any = _Window(archive, self._member.offset(), entry.compress_size)
+                packed: Any = Window(archive, self._member.offset(), entry.compress_size)
                 self._file.seek(0)
-                with _as_damage(archive), zipfile.ZipExtFile(packed, "r", entry) as unpacked:
+                with as_damage(archive), zipfile.ZipExtFile(packed, "r", entry) as unpacked:
                     shutil.copyfileobj(unpacked, self._file, _PIECE)
                 self._ready = True
             self._file.seek(start)
             return self._file.read(stop - start)
 
 
-class _Window(io.RawIOBase):
+class Window(io.RawIOBase):
     """A stretch of a stored file, as a file object."""
 
     def __init__(self, file: Location, start: int, length: int) -> None:
@@ -139,7 +139,7 @@ class _Window(io.RawIOBase):
 
 
 @contextmanager
-def _as_damage(archive: Location) -> Iterator[None]:
+def as_damage(archive: Location) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:

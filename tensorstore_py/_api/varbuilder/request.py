@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 from tensorstore_py import _dtypes
 from tensorstore_py._api.fulfilment import Wishes
 from tensorstore_py._api.lazy import LazyTensor
-from tensorstore_py._api.load import _float_dtype
 from tensorstore_py._api.varbuilder.hints import Init, Shard, count, index_of
-from tensorstore_py._dtypes import Shape
+from tensorstore_py._dtypes import Shape, parse_float
 from tensorstore_py._errors import MismatchError, UnsupportedError, blaming
 from tensorstore_py.plugin._registry import registry
 
@@ -55,7 +54,7 @@ class Request:
 
 def parse_wishes(dtype: object, device: Any, backend: str | None) -> Wishes:
     name = None if backend is None else registry().backend(backend).name
-    return Wishes(name, device, _float_dtype(dtype))
+    return Wishes(name, device, parse_float(dtype))
 
 
 def parse_shape(shape: Any) -> Shape:
