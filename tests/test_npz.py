@@ -1,6 +1,8 @@
 import io
+import pickle
 import tracemalloc
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import tensorstore_py as tsp
 from tensorstore_py._errors import UnsupportedError
 from tensorstore_py._sources.npz import NpzFormat
+from tensorstore_py._transports.zip_crc import CrcTally
 from tensorstore_py.testing import SourceSuite
 
 GRID = np.arange(24 * 35, dtype="f4").reshape(24, 35)
@@ -121,3 +124,43 @@ def test_half_a_download_is_named(on_disk, write, length):
     on_disk.write(written(write, GRID)[:length])
     with pytest.raises(tsp.CorruptError, match="download"):
         on_disk.open()
+
+
+@pytest.fixture
+def damaged(on_disk):
+    data = bytearray(written(np.savez, w=np.ones((300, 400), "f4"), sound=GRID))
+    data[400_000] ^= 1
+    on_disk.write(data)
+    return on_disk
+
+
+def test_a_stored_entry_that_is_read_whole_checks_the_crc(damaged):
+    opened = damaged.open()
+    assert_same(opened["sound"].numpy(), GRID)
+    assert opened["w"][:100].numpy().all()
+    for _ in range(2):
+        with pytest.raises(tsp.CorruptError, match=r"w\.npy.*CRC"):
+            opened["w"][50:].numpy()
+
+
+@pytest.mark.parametrize("name", ["ours", "a.safetensors"])
+def test_damage_in_a_stored_entry_is_not_converted(damaged, tmp_path, name):
+    with pytest.raises(tsp.CorruptError, match="CRC"):
+        tsp.convert(damaged.url, tmp_path / name, memory_budget=1 << 16)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_crc_is_tallied_from_ranges_in_any_order(seed):
+    random = np.random.default_rng(seed)
+    data = random.bytes(40)
+    sound, unsound = (CrcTally(len(data), zlib.crc32(data) ^ error) for error in (0, 1))
+    seen = np.zeros(len(data), bool)
+    for _ in range(60):
+        start = max(int(random.integers(-5, len(data))), 0)
+        part = data[start : start + random.integers(9)]
+        seen[start : start + len(part)] = True
+        sound = pickle.loads(pickle.dumps(sound))
+        assert sound.add(start, part)
+        assert unsound.add(start, part) != seen.all()
+    assert sound.add(0, data)
+    assert not unsound.add(0, data)

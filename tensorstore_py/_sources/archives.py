@@ -1,5 +1,6 @@
 """Tensors inside a zip archive, as npz and torch keep them."""
 
+import copy
 import dataclasses
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -73,8 +74,9 @@ class Archive:
     ) -> "RawTensor | PackedTensor":
         check_reach(f"{name} in {self.file.url}", self.size(name), offset, shape, dtype, strides)
         member = self.members[name]
-        if member.entry.compress_type == zipfile.ZIP_STORED:
-            return RawTensor(self.file, member.offset() + offset, shape, dtype, strides)
+        if member.is_stored:
+            start = member.offset() + offset
+            return RawTensor(self.file, start, shape, dtype, strides, member.witness)
         return PackedTensor(self, name, offset, shape, dtype, strides)
 
     def unpack(self, name: str, work: Callable[["Unpacker"], None]) -> None:
@@ -118,6 +120,9 @@ class Unpacker:
     def _restart(self) -> None:
         archive, entry = self._member.archive, self._member.entry
         packed: Any = Window(archive, self._member.offset(), entry.compress_size)
+        if self._member.is_stored:  # then the member compares the CRC, where there is one
+            entry = copy.copy(entry)
+            del entry.CRC
         try:
             self._stream = zipfile.ZipExtFile(packed, "r", entry)
         except (NotImplementedError, RuntimeError) as error:
@@ -130,6 +135,8 @@ class Unpacker:
         count = min(count, entry.file_size - self.position)
         with as_damage(archive):
             data = self._stream.read(count)
+        if self._member.is_stored:
+            self._member.witness(self._member.offset() + self.position, data)
         if len(data) != count:
             raise CorruptError(f"{entry.filename} in {archive.url} is cut short")
         self.position += count
@@ -142,7 +149,7 @@ class Unpacker:
             self.read(min(position - self.position, _PIECE))
 
     def finish(self) -> None:
-        """Run to the end, where zipfile compares the CRC."""
+        """Run to the end, where the CRC is compared."""
         self.seek(self._member.entry.file_size)
 
 

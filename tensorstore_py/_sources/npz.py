@@ -51,8 +51,8 @@ class NpyFormat(Format):
 class NpzFormat(Format):
     """A dict of arrays, as `np.savez` and `np.savez_compressed` write it.
 
-    Stored entries are read by range, so their CRCs are not compared. Compressed ones are
-    streamed in bounded memory, and the first read of each checks its CRC.
+    Stored entries are read by range, and their CRCs compared once all their bytes have been read.
+    Compressed ones are streamed in bounded memory, and the first read of each checks its CRC.
 
     An array of objects, text, dates or records is listed, and reading it is an error: leave it
     out with `select=`. Nothing is unpickled. An entry that is no array loads as its bytes, as

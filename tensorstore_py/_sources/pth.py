@@ -31,9 +31,9 @@ class PthFormat(Format):
     """A `.pth`, `.pt` or `.bin` file, zip or legacy.
 
     It loads as the tree that `torch.load(weights_only=True)` gives, with its ties and plain
-    values. Tensors are read by range, only when asked for; like torch, this compares no CRC.
-    They come back contiguous and on the CPU, parameters as plain tensors, and different views
-    of one storage no longer share memory.
+    values. Tensors are read by range, only when asked for, and a storage's CRC is compared once
+    all of it has been read. They come back contiguous and on the CPU, parameters as plain
+    tensors, and different views of one storage no longer share memory.
 
     It needs the `torch` extra. A file that would run code is refused, and so are TorchScript and
     sparse, quantized and meta tensors.

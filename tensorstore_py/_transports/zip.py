@@ -15,6 +15,7 @@ from typing import Any
 
 from tensorstore_py._errors import CorruptError, StorageError, UnsupportedError
 from tensorstore_py._transports.read_only import ReadOnlyStore
+from tensorstore_py._transports.zip_crc import CrcTally
 from tensorstore_py.plugin import Location
 from tensorstore_py.plugin._transport import Bytes
 
@@ -48,9 +49,8 @@ class ZipStore(ReadOnlyStore):
         stop = size if stop is None else min(stop, size)
         if start >= stop:
             return b""
-        if member.entry.compress_type == zipfile.ZIP_STORED:
-            offset = member.offset()
-            return self._archive.read(offset + start, offset + stop)
+        if member.is_stored:
+            return member.read(start, stop)
         with self._lock:
             inflated = self._inflated(member)
         return inflated.read(start, stop)
@@ -76,7 +76,27 @@ class Member:
     def __init__(self, archive: Location, entry: zipfile.ZipInfo) -> None:
         self.archive = archive
         self.entry = entry
+        self.is_stored = entry.compress_type == zipfile.ZIP_STORED
         self._offset: int | None = None
+        # torch writes a CRC of zero when it is told to compute none.
+        self._tally = CrcTally(entry.file_size, entry.CRC) if entry.CRC else None
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """Give a range of a stored member."""
+        offset = self.offset()
+        data = self.archive.read(offset + start, offset + stop)
+        self.witness(offset + start, data)
+        return data
+
+    def witness(self, position: int, data: Bytes) -> None:
+        """Take note of a stored member's bytes, from this position in the archive.
+
+        The read that completes the member compares its CRC, and so does every later one.
+        """
+        if self._tally and not self._tally.add(position - self.offset(), data):
+            raise CorruptError(
+                f"{self.entry.filename} in {self.archive.url} is damaged: it fails its CRC"
+            )
 
     def offset(self) -> int:
         """Give where the member's data starts in the archive."""
@@ -86,7 +106,7 @@ class Member:
                 raise UnsupportedError(f"{entry.filename} in {self.archive.url} is encrypted")
             header = self.archive.read(max(start, 0), max(start, 0) + _HEADER.size)
             signature, name, extras = _HEADER.unpack(header)
-            oversized = not entry.compress_type and entry.file_size != entry.compress_size
+            oversized = self.is_stored and entry.file_size != entry.compress_size
             if start < 0 or signature != _SIGNATURE or oversized:
                 raise CorruptError(f"{self.archive.url} has a damaged entry for {entry.filename}")
             self._offset = start + _HEADER.size + name + extras
