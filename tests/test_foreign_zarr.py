@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -8,9 +9,10 @@ import zarr
 from numcodecs import Blosc
 
 import tensorstore_py as tsp
-from tensorstore_py._errors import MissingDependencyError, UnsupportedError
+from tensorstore_py._errors import MissingDependencyError, UnsupportedError, VersionReplacedError
 from tensorstore_py._sources.foreign_zarr import ZarrFormat
 from tensorstore_py.testing import SourceSuite
+from tests.support.web import web_server
 
 GRID = np.random.default_rng(0).random((40, 36), "f4")
 LAYOUTS = {
@@ -113,3 +115,42 @@ def test_half_a_document_is_named(group):
     document.write_bytes(document.read_bytes()[:50])
     with pytest.raises(tsp.CorruptError, match=r"layer/w.*damaged"):
         tsp.open(group.store.root)
+
+
+def test_an_array_that_is_gone_or_replaced_is_not_read(group):
+    tensor = pickle.loads(pickle.dumps(tsp.open(group.store.root)["layer.w"]))
+    np.testing.assert_array_equal(tensor.numpy(), GRID)
+    shutil.rmtree(group.store.root / "layer/w")
+    with pytest.raises(VersionReplacedError):
+        tensor.numpy()
+    group["layer"].create_array("w", data=GRID.astype("i4"))
+    with pytest.raises(VersionReplacedError):
+        tensor.numpy()
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("ranges", ["honoured", "ignored"])
+def test_a_consolidated_group_opens_over_http(group, tmp_path, ranges):
+    zarr.consolidate_metadata(group.store)
+    with web_server(tmp_path, ranges) as server:
+        part = tsp.open(f"{server.url}/theirs/")["layer.w"][3:, ::7].numpy()
+    np.testing.assert_array_equal(part, GRID[3:, ::7])
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_a_relative_archive_is_found_from_another_folder(tmp_path, monkeypatch, kind):
+    for folder, values in (("here", GRID), ("there", -GRID)):
+        zarr.save_array(tmp_path / folder / "w", values)
+        shutil.make_archive(tmp_path / folder / "a", kind, tmp_path / folder, "w")
+    monkeypatch.chdir(tmp_path / "here")
+    pickled = pickle.dumps(tsp.open(f"{kind}://w::a.{kind}")[""])
+    monkeypatch.chdir(tmp_path / "there")
+    np.testing.assert_array_equal(pickle.loads(pickled).numpy(), GRID)
+
+
+@pytest.mark.parametrize("name", ["ours", "a.safetensors"])
+def test_a_group_is_converted(group, tmp_path, name):
+    tsp.convert(group.store.root, tmp_path / name, metadata={})
+    converted = tsp.open(tmp_path / name)
+    np.testing.assert_array_equal(converted["layer.w"].numpy(), GRID)
+    assert converted["big"].tolist() == [0, 1, 2, 3, 4]

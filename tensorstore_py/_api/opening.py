@@ -15,6 +15,7 @@ from tensorstore_py._errors import (
 from tensorstore_py._sources.merged import MergedSource
 from tensorstore_py._sources.recognition import open_together, recognise
 from tensorstore_py._transports.buffer import BufferStore
+from tensorstore_py._transports.local import LocalTransport
 from tensorstore_py.plugin import Location, Probe, Source
 from tensorstore_py.plugin._transport import Bytes
 
@@ -33,6 +34,7 @@ StorageOptions: TypeAlias = Mapping[str, Any] | Filesystem | None
 _T = TypeVar("_T")
 _MAX_RESTARTS = 8
 _PATH_LIKE = re.compile(rb"[\w/~.][^\x00-\x1f<]{0,4095}")
+_IN_ARCHIVE = re.compile(r"((?:zip|tar)://.*::)(.+)")
 
 
 def is_url(value: object) -> bool:
@@ -64,11 +66,19 @@ def _open_one(url: object, storage_options: StorageOptions, tag: str | None) -> 
     if isinstance(url, Bytes):
         location = Location.within(BufferStore(url))
     else:
-        location = Location.of(url, storage_options)
+        location = Location.of(url if storage_options else _anchored(url), storage_options)
     source = recognise(Probe(location, tag))
     if tag is not None and (source.version is None or source.version.tag != tag):
         raise NotFoundError(f"{source.url} has no version tagged {tag!r}")
     return source
+
+
+def _anchored(url: object) -> object:
+    """Make a local archive's path absolute: another process opens the URL anew, from anywhere."""
+    chain = _IN_ARCHIVE.fullmatch(url) if isinstance(url, str) else None
+    if chain and (local := LocalTransport().connect(chain[2], {})):
+        return chain[1] + local[1]
+    return url
 
 
 def restarting(attempt: Callable[[], _T]) -> _T:

@@ -11,6 +11,7 @@ from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._errors import CorruptError, MissingDependencyError, UnsupportedError
 from tensorstore_py._layout.documents import DOCUMENT_NAME, is_foreign, parsing
+from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.native import NativeFormat
 from tensorstore_py._tree.nodes import MAX_DEPTH, map_tensors
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorRef
@@ -53,7 +54,8 @@ def _open_node(probe: Probe, consolidated: list[str], depth: int) -> Source | No
             f"{probe.location.url} is a Zarr array that another tool wrote, and reading it needs"
             " zarr: pip install 'tensorstore-py[zarr]'"
         ) from error
-    return ZarrArray(probe.location, node)
+    name = ".zarray" if probe.document(DOCUMENT_NAME) is None else DOCUMENT_NAME
+    return ZarrArray(probe.location, node, SourceFile(probe.location / name))
 
 
 def _foreign_node(probe: Probe) -> tuple[str, dict[str, Any]] | None:

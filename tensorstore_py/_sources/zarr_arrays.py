@@ -16,6 +16,7 @@ from zarr.storage import StorePath
 from tensorstore_py import _zarr_dtypes
 from tensorstore_py._dtypes import Array, Shape, boxed, storable
 from tensorstore_py._errors import CorruptError, NotFoundError, TensorStoreError, UnsupportedError
+from tensorstore_py._sources.files import SourceFile
 from tensorstore_py.plugin import Location, ReadRequest, Source, Task, TensorInfo, TensorRef
 from tensorstore_py.plugin._transport import Bytes
 
@@ -24,11 +25,12 @@ _BLOSC_LENGTH = slice(12, 16)
 
 
 class ZarrArray(Source):
-    def __init__(self, location: Location, node: dict[str, Any]) -> None:
+    def __init__(self, location: Location, node: dict[str, Any], document: SourceFile) -> None:
         self.url = location.url
         self.metadata = node.get("attributes") or {}
         self._location = location
         self._node = node
+        self._document = document
         _zarr_dtypes.register()
         path = StorePath(_Chunks(location, ends_in_blosc=_ends_in_blosc(node)))
         try:
@@ -41,7 +43,7 @@ class ZarrArray(Source):
         self.tensors = {"": TensorInfo(self._array.shape, dtype)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZarrArray, (self._location, self._node)
+        return ZarrArray, (self._location, self._node, self._document)
 
     @property
     def concurrency(self) -> int:
@@ -66,6 +68,10 @@ class ZarrArray(Source):
 
     def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
         self.check("")
+        # The chunks of an array that was deleted would all read as its fill value.
+        return self._document.guarded(self._tasks(requests))
+
+    def _tasks(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
         itemsize = self._array.dtype.itemsize
         block = _block(self._array.shape, self._array.chunks, itemsize)
         for request in requests:
