@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import sys
 import zipfile
@@ -143,3 +144,62 @@ def test_a_quantized_tensor_is_refused(on_disk):
     on_disk.write(saved({"q": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)}))
     with pytest.raises(UnsupportedError, match=r"quantized|dense"):
         on_disk.load()
+
+
+def test_a_storage_that_is_read_whole_checks_the_crc(place):
+    data = bytearray(saved({"w": torch.ones(300, 400).T}))
+    data[len(data) // 2] ^= 1
+    place.write(data)
+    with pytest.raises(tsp.CorruptError, match=r"data/0.*CRC"):
+        place.load()
+
+
+def test_a_file_saved_without_crcs_is_sound(on_disk):
+    torch.serialization.set_crc32_options(False)
+    try:
+        on_disk.write(saved({"w": torch.arange(3)}))
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert on_disk.load()["w"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.complex64])
+def test_a_big_endian_file_gives_what_torch_gives(on_disk, dtype):
+    tensor = torch.arange(6).to(dtype)
+    changes = {"byteorder": b"big", "data/0": tensor.numpy().byteswap().tobytes()}
+    with (
+        zipfile.ZipFile(io.BytesIO(saved(tensor))) as old,
+        zipfile.ZipFile(on_disk.url, "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, changes.get(name.partition("/")[2], old.read(name)))
+    assert on_disk.load().tolist() == torch.load(on_disk.url).tolist() == tensor.tolist()
+
+
+def test_an_index_over_bin_parts(tmp_path, form):
+    tied = torch.ones(3)
+    (tmp_path / "one.bin").write_bytes(saved({"a": tied, "b": tied}, form))
+    (tmp_path / "two.bin").write_bytes(saved({"c": 2 * tied}, form))
+    index = {"weight_map": {"a": "one.bin", "b": "one.bin", "c": "two.bin"}}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    loaded = tsp.load(tmp_path)
+    assert loaded["a"] is loaded["b"]
+    assert (loaded["a"].tolist(), loaded["c"].tolist()) == ([1, 1, 1], [2, 2, 2])
+
+
+@pytest.mark.parametrize("name", ["ours", "a.safetensors", "a.npz"])
+def test_views_are_converted_by_value(tmp_path, form, name):
+    grid = torch.arange(60_000.0).reshape(200, 300)
+    state = {"t": grid.T, "part": grid[3:, 5:9], "conj": torch.tensor([1 + 2j]).conj()}
+    tsp.convert(saved(state, form), tmp_path / name, memory_budget=1 << 16)
+    torch.testing.assert_close(tsp.load(tmp_path / name, backend="torch"), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("odd", [torch.float16, [1, torch.device("cpu")], {torch.int8: 1}])
+def test_a_value_that_only_torch_holds_is_refused_before_converting(tmp_path, odd):
+    data = saved({"w": torch.ones(2), "odd": odd})
+    with pytest.raises(UnsupportedError, match=r"torch\..*odd.*tensors_only"):
+        tsp.convert(data, tmp_path / "ours")
+    assert not (tmp_path / "ours").exists()
+    tsp.convert(data, tmp_path / "ours", tensors_only=True)
+    assert list(tsp.load(tmp_path / "ours")) == ["w"]

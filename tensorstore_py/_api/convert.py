@@ -8,14 +8,14 @@ from tensorstore_py import _dtypes
 from tensorstore_py._api import export, matching
 from tensorstore_py._api.draft import Draft, stored_metadata
 from tensorstore_py._api.lazy import LAZY, LazyTensor
-from tensorstore_py._api.opening import StorageOptions, Url, open_source, restarting
+from tensorstore_py._api.opening import Readable, StorageOptions, Url, open_source, restarting
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._api.save_options import ArrayOptions, ChunksOption, CompressionOption
 from tensorstore_py._dtypes import DType, parse_float
 from tensorstore_py._engine.commit import Policy
 from tensorstore_py._engine.scheduler import Limits, positive
 from tensorstore_py._errors import AccessError, ArgumentError, UnsupportedError, blaming
-from tensorstore_py._tree import selection
+from tensorstore_py._tree import encoding, selection
 from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.flatten import Leaf
 from tensorstore_py._tree.nodes import Path, dotted, map_tensors, shown, tensor_paths
@@ -36,7 +36,7 @@ _FRAMEWORK_KEY = "format"  # where a safetensors file names its framework
 
 
 def convert(
-    src: Url,
+    src: Readable,
     dst: Url,
     *,
     select: str | Iterable[str] | None = None,
@@ -94,6 +94,7 @@ def convert(
         if tensors_only:
             tree = {name: ref for name, (_, ref) in _by_name(tree).items()}
         if kind == _OURS:
+            _refuse_foreign_values(tree)
             draft = Draft(target, dst_tag, notes, options, Policy(None, True, True), limits)
             return _save(draft, source, tree, cast)
         _refuse_plain_values(tree)
@@ -166,6 +167,18 @@ def _by_name(tree: Any) -> dict[str, tuple[Path, TensorRef]]:
             )
         found[name] = path, ref
     return found
+
+
+def _refuse_foreign_values(tree: Any) -> None:
+    """Find now what the commit could not encode, such as a `torch.dtype` in a `.pth` file."""
+    for leaf in Cursor(tree).leaves():
+        try:
+            encoding.encode([leaf.path, leaf.value])
+        except KeyError as error:
+            raise UnsupportedError(
+                f"it cannot hold the {error} at {shown(leaf.path)}; leave it out with"
+                " tensors_only=True, select= or prefix="
+            ) from None
 
 
 def _refuse_plain_values(tree: Any) -> None:
