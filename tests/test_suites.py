@@ -162,6 +162,12 @@ def keep_the_buffer(self, path, data):
     self.objects[path] = data
 
 
+def stream_in_place(self, path, parts):
+    self.objects[path] = b""
+    for part in parts:
+        self.objects[path] += part
+
+
 def match_by_prefix(self, path):
     return [name for name in self.objects if name.startswith(path)]
 
@@ -187,8 +193,10 @@ def swap_without_a_lock(self, path, data, token, *, durable):
         (
             {"write_parts": lambda self, path, parts: self.write(path, b"".join(parts))},
             "parts_may_share_one_buffer",
-            [],
+            ["write_parts"],
         ),
+        ({"write_stream": stream_in_place}, "a_stream_replaces_only_once_it_is_whole", []),
+        ({"revision": lambda self, path: path}, "a_revision_changes_with_the_object", []),
         ({"list_folder": ShelfStore.below}, "a_listing_has_the_names_directly_inside", []),
         ({"below": match_by_prefix}, "deleting_spares_similar_names", []),
         ({"swap": swap_regardless}, "a_swap_needs_the_current_token", [False]),

@@ -83,15 +83,42 @@ class TransportSuite:
             store.sync(path)
             assert _content(store, path) == b"short"
 
-    def test_parts_may_share_one_buffer(self, store: Store, folder: str) -> None:
+    @pytest.mark.parametrize("method", ["write_parts", "write_stream"])
+    def test_parts_may_share_one_buffer(self, store: Store, folder: str, method: str) -> None:
         def parts() -> Iterator[memoryview]:
             reused = bytearray(3)
             for part in (b"one", b"two", b"six"):
                 reused[:] = part
                 yield memoryview(reused)
 
-        store.write_parts(f"{folder}/new/object", parts())
+        getattr(store, method)(f"{folder}/new/object", parts())
         assert _content(store, f"{folder}/new/object") == b"onetwosix"
+
+    def test_a_stream_replaces_only_once_it_is_whole(self, store: Store, folder: str) -> None:
+        path = f"{folder}/object"
+
+        def parts(*, fails: bool) -> Iterator[bytes]:
+            yield _DATA
+            assert _content(store, path) == b"old"
+            if fails:
+                raise ZeroDivisionError
+
+        store.write(path, b"old")
+        with pytest.raises(ZeroDivisionError):
+            store.write_stream(path, parts(fails=True))
+        assert _content(store, path) == b"old"
+        store.write_stream(path, parts(fails=False))
+        assert _content(store, path) == _DATA
+        assert store.list_folder(folder) == ["object"]
+
+    def test_a_revision_changes_with_the_object(self, store: Store, folder: str) -> None:
+        path = f"{folder}/object"
+        store.write(path, b"first")
+        revision = store.revision(path)
+        assert isinstance(revision, str | None)
+        assert store.revision(path) == revision
+        store.write_stream(path, [b"again"])
+        assert revision is None or store.revision(path) != revision
 
     @pytest.mark.parametrize("name", ["absent", "inner", "inner/object/below"])
     def test_only_objects_are_found(self, store: Store, folder: str, name: str) -> None:
