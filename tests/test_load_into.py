@@ -348,3 +348,32 @@ def test_a_sparse_tensor_that_is_not_stored_is_just_missing(in_memory):
     in_memory.save({"w": A})
     target = {"w": A * 0, "graph": torch.eye(2).to_sparse()}
     assert in_memory.load_into(target, strict=False).missing == ["graph"]
+
+
+class Holder:
+    def __init__(self):
+        self.w = A * 0
+
+
+@pytest.mark.parametrize("model", [Holder(), [Holder()], np.random.default_rng(0)])
+def test_an_object_that_cannot_be_filled_is_not_replaced(in_memory, model):
+    in_memory.save({"model": {"w": A}})
+    target = {"model": model}
+    with pytest.raises(tsp.MismatchError, match=r"'model': this (Holder|Generator) cannot be"):
+        in_memory.load_into(target, strict=False)
+    assert target["model"] is model
+
+
+def test_a_writable_broadcast_array_is_refused(in_memory):
+    in_memory.save({"w": A})
+    rows = np.lib.stride_tricks.as_strided(np.zeros(4, "float32"), A.shape, (0, 4))
+    assert "broadcast" in refusal(in_memory, {"w": rows})
+
+
+def test_device_zero_is_the_first_accelerator_and_not_the_cpu(in_memory, monkeypatch):
+    in_memory.save(torch.ones(3))
+    # The meta device stands in for the accelerator that torch would take 0 to mean.
+    to = torch.Tensor.to
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, on: to(self, "meta" if on == 0 else on))
+    assert in_memory.load(device=0).is_meta

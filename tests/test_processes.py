@@ -174,3 +174,34 @@ def save(step):
 {LAST_SAVES[when]}
 """)
     assert_same(shared_place.load(), [np.full(5, 2)] * 4)
+
+
+def test_a_fork_while_another_thread_plans_a_read(tmp_path):
+    script = f"""
+import os, signal, threading, warnings
+import numpy as np
+import tensorstore_py as tsp
+from tensorstore_py._layout import grid
+
+warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+tsp.save(np.arange(6), {str(tmp_path)!r})
+planning, forked, strides = threading.Event(), threading.Event(), grid.strides
+
+def paused(*arguments):
+    if threading.current_thread() is reader:
+        planning.set()
+        forked.wait()
+    return strides(*arguments)
+
+grid.strides = paused
+other = grid.Grid((9,), (3,), (3,), (0,))
+reader = threading.Thread(target=lambda: other.tile_number_strides)
+reader.start()
+planning.wait()
+if not (child := os.fork()):
+    signal.alarm(20)
+    os._exit(int(tsp.load({str(tmp_path)!r}).sum()))
+forked.set()
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 15
+"""
+    python(script)

@@ -1,6 +1,9 @@
 """The scheduler keeps to its limits, and leaves nothing running."""
 
 import itertools
+import signal
+import subprocess
+import sys
 import threading
 import tracemalloc
 from functools import partial
@@ -125,6 +128,48 @@ def test_an_error_in_planning_is_raised():
     with pytest.raises(LookupError, match="no plan"):
         run_tasks(tasks(), Limits(4, 100))
     assert gauge.running == []
+
+
+def test_ctrl_c_while_waiting_for_a_helper_still_waits_for_it():
+    gauge, barrier = Gauge(), threading.Barrier(2, timeout=PATIENCE)
+    caller = threading.current_thread()
+
+    def work():
+        barrier.wait()
+        if threading.current_thread() is not caller:
+            threading.Event().wait(0.05)
+            signal.pthread_kill(caller.ident, signal.SIGUSR1)
+            threading.Event().wait(0.1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_tasks([gauge.task(1, work)] * 2, Limits(2, 100))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert gauge.finished == 2
+
+
+def test_ctrl_c_at_any_moment_ends_the_run():
+    script = """
+import itertools, signal
+from tensorstore_py._engine.scheduler import Limits, run_tasks
+from tensorstore_py.plugin import Task
+
+def interrupt(number, frame):
+    if frame.f_code.co_filename != "<string>":  # only within a run
+        raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, interrupt)
+for turn in range(300):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.001 + turn / 1e6)
+        run_tasks(itertools.repeat(Task(int, 10), 20_000), Limits(2, 10))
+    except KeyboardInterrupt:
+        pass
+signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE)
 
 
 def passing_bytes(call):

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from tensorstore_py._backends.memory import is_broadcast
 from tensorstore_py._dtypes import Array, boxed
 from tensorstore_py.plugin import Backend, TensorInfo
 
@@ -30,7 +31,7 @@ class NumpyBackend(Backend):
         return np.asarray(tensor)
 
     def is_mutable(self, tensor: Array) -> bool:
-        return tensor.flags.writeable
+        return not is_broadcast(tensor.shape, tensor.strides) and tensor.flags.writeable
 
     def identity(self, tensor: Array) -> Hashable:
         if not tensor.size:

@@ -93,7 +93,7 @@ class TorchBackend(Backend):
     def from_numpy(self, array: Array, device: Any) -> Any:
         dtype = _torch_dtypes()[array.dtype]
         bits = array if array.dtype.kind == "c" else as_bits(array)
-        return _torch().from_numpy(bits).view(dtype).to(device or "cpu")
+        return _torch().from_numpy(bits).view(dtype).to("cpu" if device is None else device)
 
     def host_view(self, tensor: Any) -> Array | None:
         if not _is_plain_memory(tensor):

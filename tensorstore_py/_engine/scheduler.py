@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from queue import SimpleQueue
 
 from tensorstore_py._errors import ArgumentError
 from tensorstore_py.plugin import Task
@@ -55,31 +56,52 @@ class _Run:
     """The calling thread works too, and helpers start only while tasks are waiting.
 
     Threads last for one run, so there is no pool to break in a forked child or at exit.
+
+    A signal's handler may raise anywhere in the calling thread. That can leave a `Condition`
+    locked, and makes `join` take a running thread for finished, so neither is relied on.
     """
 
     def __init__(self, tasks: Iterable[Task], limits: Limits) -> None:
         self._tasks = _in_batches(tasks)
         self._next = next(self._tasks, None)
         self._limits = limits
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._helpers: list[threading.Thread] = []
+        self._held_by_helpers: list[threading.Lock] = []
         self._running = 0
         self._memory = 0
         self._error: BaseException | None = None
 
     def finish(self) -> None:
-        self._work()
-        for helper in self._helpers:  # no helper starts once the caller has run out of work
-            while helper.is_alive():
-                try:
-                    helper.join()
-                except BaseException as interruption:
-                    if isinstance(self._error, KeyboardInterrupt):
-                        raise  # a second Ctrl-C gives up on stalled requests
-                    self._error = interruption
-        error, self._error = self._error, None
-        if error is not None:
+        try:
+            self._work()
+            self._await_helpers()
+        except BaseException as interruption:
+            if isinstance(self._error, KeyboardInterrupt):
+                raise  # a second Ctrl-C gives up on stalled requests
+            with self._lock:
+                self._error = interruption
+            self._wakeups.put(None)
+            self._await_helpers()
+        if self._error is not None:
+            self._next = None  # for a helper that is only now starting
+            error, self._error = self._error, None
             raise error
+
+    def _await_helpers(self) -> None:
+        for working in self._held_by_helpers:  # one that is not listed yet will find no task
+            with working:
+                pass
+        for helper in self._helpers:
+            if helper.is_alive():
+                helper.join()
+
+    def _help(self) -> None:
+        working = threading.Lock()
+        with working:
+            self._held_by_helpers.append(working)
+            self._work()
 
     def _work(self) -> None:
         try:
@@ -88,29 +110,28 @@ class _Run:
                 task.run()
                 task = self._take(task)
         except BaseException as error:
-            with self._changed:
+            with self._lock:
                 if self._error is None or isinstance(error, KeyboardInterrupt):
                     self._error = error
-                self._changed.notify_all()
+        self._wakeups.put(None)  # each thread that leaves wakes the next
 
     def _take(self, finished: Task | None) -> Task | None:
-        with self._changed:
-            if finished is not None:
-                self._running -= 1
-                self._memory -= finished.memory
-            while self._error is None and self._next is not None and not self._fits(self._next):
-                self._changed.wait()
-            task = self._next
-            if self._error is not None or task is None:
-                return None
-            self._running += 1
-            self._memory += task.memory
-            self._next = next(self._tasks, None)
-            if self._next is None:
-                self._changed.notify_all()
-            elif self._fits(self._next):
-                self._call_for_help()
-            return task
+        while True:
+            with self._lock:
+                if finished is not None:
+                    self._running -= 1
+                    self._memory -= finished.memory
+                    finished = None
+                if self._error is not None or (task := self._next) is None:
+                    return None
+                if self._fits(task):
+                    self._running += 1
+                    self._memory += task.memory
+                    self._next = next(self._tasks, None)
+                    if self._next is not None and self._fits(self._next):
+                        self._call_for_help()
+                    return task
+            self._wakeups.get()
 
     def _fits(self, task: Task) -> bool:
         return self._running == 0 or self._memory + task.memory <= self._limits.memory
@@ -118,9 +139,10 @@ class _Run:
     def _call_for_help(self) -> None:
         threads = len(self._helpers) + 1
         if self._running < threads:
-            self._changed.notify()
+            if self._wakeups.empty():
+                self._wakeups.put(None)
         elif threads < self._limits.concurrency:
-            helper = threading.Thread(target=self._work, name="tensorstore_py", daemon=True)
+            helper = threading.Thread(target=self._help, name="tensorstore_py", daemon=True)
             self._helpers.append(helper)
             with suppress(RuntimeError):  # the interpreter is exiting, or out of threads
                 helper.start()

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
+from tensorstore_py._caching import cached_property
 from tensorstore_py._dtypes import Shape
 
 

@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorstore_py._caching import cached_property
 from tensorstore_py._dtypes import Array, Shape
 from tensorstore_py._plan.indexing import parse_index
 from tensorstore_py.plugin._source import Selection

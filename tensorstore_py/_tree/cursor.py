@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
+from tensorstore_py._caching import cached_property
 from tensorstore_py._tree.nodes import Path, Record, children, is_flat_sequence, key_text
 
 

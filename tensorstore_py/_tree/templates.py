@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Mutable
 from enum import Enum
 from typing import Any
 
-from tensorstore_py._errors import TensorStoreError, blaming
+from tensorstore_py._errors import TensorStoreError, UnsupportedError, blaming
 from tensorstore_py._tree import hints
 from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.flatten import plain
@@ -54,7 +54,24 @@ class Matcher:
             return self._stateful(target, cursor, path, *claimed)
         if self._holds_tensors(target):
             return self._branch(target, cursor, path)
+        if self._in_place and cursor is not None and (alien := self._alien_in(target)):
+            # Replacing it would pass for success, while the caller goes on using the object.
+            return self._ledger.refuse(
+                path,
+                f"this {alien.__name__} cannot be changed in place; give it state_dict() and"
+                " load_state_dict(), or put None there to be given what is stored",
+            )
         return self._replacement(target, cursor, path, hint)
+
+    def _alien_in(self, value: Any) -> type | None:
+        """Give the type of an object in `value` that could not have been saved."""
+        for each in self._walk(value):
+            if self._items(each) is None:
+                try:
+                    plain(each, ())
+                except UnsupportedError:
+                    return type(each)
+        return None
 
     def _tensor(self, target: Any, cursor: Cursor | None, path: Path, backend: Backend) -> Build:
         if cursor is None:
