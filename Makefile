@@ -11,16 +11,18 @@ unexport PYTHONDONTWRITEBYTECODE
 CORE_TESTS := $(patsubst %,tests/test_%.py,damage errors numpy_only planner properties \
 	request_counts scheduler versions zarr_dtypes zarr_readers)
 
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+
 .PHONY: demo test test-py312 test-nabla lint bench
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest $(IN_PARALLEL)
 
 test-py312: $(PY312_VENV)/.installed
-	$(PY312_VENV)/bin/pytest $(CORE_TESTS)
+	$(PY312_VENV)/bin/pytest $(IN_PARALLEL) $(CORE_TESTS)
 
 test-nabla: $(NABLA_VENV)/.installed
 	$(NABLA_VENV)/bin/pytest plugins/nabla/tests

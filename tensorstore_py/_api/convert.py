@@ -95,7 +95,7 @@ def convert(
             tree = {name: ref for name, (_, ref) in _by_name(tree).items()}
         if kind == _OURS:
             _refuse_foreign_values(tree)
-            draft = Draft(target, dst_tag, notes, options, Policy(None, True, True), limits)
+            draft = Draft(target, dst_tag, notes, options, Policy(), limits)
             return _save(draft, source, tree, cast)
         _refuse_plain_values(tree)
         readings = {

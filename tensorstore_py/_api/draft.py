@@ -4,27 +4,24 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from tensorstore_py._api.lazy import frameworks
-from tensorstore_py._api.opening import check_tag
-from tensorstore_py._api.save_options import ArrayOptions
+from tensorstore_py._api.opening import Url, check_tag
+from tensorstore_py._api.save_options import ArrayOptions, SaveOptions
 from tensorstore_py._engine import roots
-from tensorstore_py._engine.commit import Commit, Policy
-from tensorstore_py._engine.scheduler import Limits, run_tasks
-from tensorstore_py._engine.writer import ArrayWriter, write_tasks
-from tensorstore_py._errors import UnsupportedError
-from tensorstore_py._layout.documents import DOCUMENT_NAME
+from tensorstore_py._engine.commit import Policy, commit_for
+from tensorstore_py._engine.scheduler import Limits, positive, run_tasks
+from tensorstore_py._engine.writer import ArrayWriter, sync_all, write_tasks
+from tensorstore_py._errors import UnsupportedError, suggest
 from tensorstore_py._layout.manifest import Manifest, StoredTensor
 from tensorstore_py._layout.names import ArrayNamer, new_version_id
 from tensorstore_py._layout.root import VersionEntry
 from tensorstore_py._tree import encoding
 from tensorstore_py._tree.flatten import Flattener, Leaf, plain
 from tensorstore_py._tree.nodes import Path
-from tensorstore_py.plugin import Location, Task
+from tensorstore_py.plugin import Location
 from tensorstore_py.plugin._source import Version
-
-_SYNCS_IN_FLIGHT = 32  # a journal commits many of them at once
 
 
 def stored_metadata(metadata: object) -> Any:
@@ -51,12 +48,32 @@ class Draft:
         self.options = options
         self.key_for = ArrayNamer().name
         self._entry = VersionEntry(new_version_id(time), tag, time, 0, policy.keep is not None)
-        self._commit = Commit(checkpoint, self._entry, policy)
+        self._commit = commit_for(checkpoint, self._entry, policy)
         self._metadata = encoding.encode(metadata)
         self._durable = policy.durable
         self._limits = limits
         self._tensors: dict[str, StoredTensor] = {}
         self._unsynced: list[Location] = []
+
+    @classmethod
+    def of(cls, url: Url, options: SaveOptions) -> Self:
+        """Check the keywords of a save, and give its draft."""
+        known = SaveOptions.__optional_keys__
+        for keyword in options.keys() - known:
+            raise UnsupportedError(f"a save takes no keyword {keyword!r}{suggest(keyword, known)}")
+        policy = Policy(
+            keep=positive(options.get("keep"), "keep"),
+            overwrite=options.get("overwrite", True),
+            durable=options.get("durable", True),
+            versioned=options.get("versioned", True),
+        )
+        arrays = ArrayOptions(options.get("compression"), options.get("chunks"))
+        location = Location.of(url, options.get("storage_options"))
+        limits = Limits.of(
+            options.get("concurrency"), options.get("memory_budget"), location.store.concurrency
+        )
+        metadata = stored_metadata(options.get("metadata"))
+        return cls(location, options.get("tag"), metadata, arrays, policy, limits)
 
     def flatten(self, obj: Any, path: Path = ()) -> tuple[Any, dict[str, Leaf]]:
         """Give an object's stored tree and its tensors. Ties are found within one call only."""
@@ -95,18 +112,12 @@ class Draft:
             self._unsynced += (place for writer in writers for place in writer.written())
 
     def commit(self, tree: Any) -> Version:
-        folder = self._commit.folder
         nbytes = sum(tensor.array.nbytes for tensor in self._tensors.values())
         entry = dataclasses.replace(self._entry, nbytes=nbytes)
         manifest = Manifest(entry, self._tensors, encoding.encode(tree), self._metadata)
-        document = folder / DOCUMENT_NAME
-        document.write(manifest.encode())  # last, so that a folder which has it is complete
-        if self._durable:
-            places = (*self._unsynced, document, folder, folder.parent)
-            syncs = (Task(place.sync) for place in places)
-            run_tasks(syncs, Limits(_SYNCS_IN_FLIGHT, self._limits.memory))
-        self._commit.publish(entry)
-        return roots.version_of(entry, folder)
+        sync_all(self._unsynced)
+        self._commit.publish(entry, manifest.encode())
+        return roots.version_of(entry, self._commit.folder)
 
     def abandon(self) -> None:
         self._commit.abandon()

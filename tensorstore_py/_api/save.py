@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorstore_py._api.draft import Draft, stored_metadata
+from tensorstore_py._api.draft import Draft
 from tensorstore_py._api.opening import StorageOptions, Url, is_url
-from tensorstore_py._api.save_options import ArrayOptions, ChunksOption, CompressionOption
-from tensorstore_py._engine.commit import Policy
-from tensorstore_py._engine.scheduler import Limits, positive
+from tensorstore_py._api.save_options import ChunksOption, CompressionOption, SaveOptions
 from tensorstore_py._errors import UnsupportedError
-from tensorstore_py.plugin import Location
 from tensorstore_py.plugin._source import Version
 
 
@@ -23,6 +20,7 @@ def save(
     tag: str | None = None,
     keep: int | None = None,
     overwrite: bool = True,
+    versioned: bool = True,
     durable: bool = True,
     storage_options: StorageOptions = None,
     concurrency: int | None = None,
@@ -40,6 +38,7 @@ def save(
         tag: The slot to save to. Each tag holds one version, and so does no tag.
         keep: Join the rotation of versions saved with `keep`, of which this many stay.
         overwrite: If false, refuse to replace the version in the slot.
+        versioned: If false, write a plain Zarr group at `url` itself, which is never replaced.
         durable: On a disk, sync everything before the commit.
         storage_options: Passed to the filesystem.
         concurrency: The most requests in flight.
@@ -47,9 +46,18 @@ def save(
     """
     if is_url(obj):
         raise UnsupportedError("save(obj, url) takes the object first, and got a URL there")
-    policy = Policy(positive(keep, "keep"), overwrite, durable)
-    options = ArrayOptions(compression, chunks)
-    location = Location.of(url, storage_options)
-    limits = Limits.of(concurrency, memory_budget, location.store.concurrency)
-    draft = Draft(location, tag, stored_metadata(metadata), options, policy, limits)
+    options = SaveOptions(
+        compression=compression,
+        chunks=chunks,
+        metadata=metadata,
+        tag=tag,
+        keep=keep,
+        overwrite=overwrite,
+        versioned=versioned,
+        durable=durable,
+        storage_options=storage_options,
+        concurrency=concurrency,
+        memory_budget=memory_budget,
+    )
+    draft = Draft.of(url, options)
     return draft.save(*draft.flatten(obj))

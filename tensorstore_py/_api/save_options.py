@@ -1,10 +1,11 @@
-"""Turns `compression=` and `chunks=` into a stored array for each tensor."""
+"""The keywords of a save, and how they become a stored array for each tensor."""
 
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
+from tensorstore_py._api.opening import StorageOptions
 from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine.scheduler import positive
 from tensorstore_py._errors import ArgumentError, blaming
@@ -17,6 +18,22 @@ from tensorstore_py.plugin import Codec
 
 CompressionOption: TypeAlias = str | Compress | Mapping[str, str | Compress] | None
 ChunksOption: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]] | None
+
+
+class SaveOptions(TypedDict, total=False):
+    """As `save` documents them."""
+
+    compression: CompressionOption
+    chunks: ChunksOption
+    metadata: Mapping[str, Any] | None
+    tag: str | None
+    keep: int | None
+    overwrite: bool
+    versioned: bool
+    durable: bool
+    storage_options: StorageOptions
+    concurrency: int | None
+    memory_budget: int | None
 
 
 class ArrayOptions:

@@ -3,17 +3,13 @@
 import dataclasses
 import logging
 import threading
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from tensorstore_py._api.draft import Draft, stored_metadata
-from tensorstore_py._api.opening import StorageOptions, Url
-from tensorstore_py._api.save_options import ArrayOptions, ChunksOption, CompressionOption
-from tensorstore_py._engine.commit import Policy
-from tensorstore_py._engine.scheduler import Limits, positive
+from tensorstore_py._api.draft import Draft
+from tensorstore_py._api.opening import Url
+from tensorstore_py._api.save_options import SaveOptions
 from tensorstore_py._errors import ArgumentError, NameNotFoundError, StorageError, UnsupportedError
 from tensorstore_py._tree.flatten import Leaf
-from tensorstore_py.plugin import Location
 from tensorstore_py.plugin._source import Version
 
 _logger = logging.getLogger("tensorstore_py")
@@ -92,27 +88,10 @@ class Writer:
             _logger.warning("%s was saved, but %s", self._draft.url, error)
 
 
-def writer(
-    url: Url,
-    *,
-    compression: CompressionOption = None,
-    chunks: ChunksOption = None,
-    metadata: Mapping[str, Any] | None = None,
-    tag: str | None = None,
-    keep: int | None = None,
-    overwrite: bool = True,
-    durable: bool = True,
-    storage_options: StorageOptions = None,
-    concurrency: int | None = None,
-    memory_budget: int | None = None,
-) -> Writer:
+def writer(url: Url, **options: Unpack[SaveOptions]) -> Writer:
     """Give a context manager that saves a dict an entry at a time, with the keywords of `save`.
 
     Its `add(name, tensor)` writes at once. The version is committed when the block ends, unless
     the block or any `add` raised.
     """
-    policy = Policy(positive(keep, "keep"), overwrite, durable)
-    options = ArrayOptions(compression, chunks)
-    location = Location.of(url, storage_options)
-    limits = Limits.of(concurrency, memory_budget, location.store.concurrency)
-    return Writer(Draft(location, tag, stored_metadata(metadata), options, policy, limits))
+    return Writer(Draft.of(url, options))

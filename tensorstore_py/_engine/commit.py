@@ -30,9 +30,14 @@ _ZARR_V2_DOCUMENTS = {".zgroup", ".zarray"}
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    keep: int | None
-    overwrite: bool
-    durable: bool
+    keep: int | None = None
+    overwrite: bool = True
+    durable: bool = True
+    versioned: bool = True
+
+
+def commit_for(checkpoint: Location, entry: VersionEntry, policy: Policy) -> "Commit":
+    return Commit(checkpoint, entry, policy)
 
 
 class Commit:
@@ -50,9 +55,14 @@ class Commit:
         self._claimed = self._claim()
         self._check_slot(self._claimed)
 
-    def publish(self, entry: VersionEntry) -> None:
-        """Make the version current, under an entry that now has its size."""
+    def publish(self, entry: VersionEntry, document: bytes) -> None:
+        """Make the written version current, under an entry that now has its size."""
         self._entry = entry
+        file = self.folder / DOCUMENT_NAME
+        file.write(document)  # last, so that a folder which has it is complete
+        if self._policy.durable:
+            for place in (file, self.folder, self._checkpoint):
+                place.sync()
         self._discard(self._publish(self._claimed))
 
     def abandon(self) -> None:

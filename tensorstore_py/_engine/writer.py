@@ -1,6 +1,6 @@
 """Writes stored arrays. Each shard has one writer, and is never read back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorstore_py._dtypes import Array
 from tensorstore_py._engine.buffers import BLOCK_BYTES, BufferPool
+from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._engine.tiles import tile
 from tensorstore_py._errors import PluginError
 from tensorstore_py._layout import arrays, shards
@@ -20,6 +21,7 @@ from tensorstore_py.plugin import Codec, Location, Task
 # A host copy of the values, the shard's bytes, and an HTTP client's copy of those.
 _COPIES = 3
 _LONGEST_BURST = 512
+_SYNCS_IN_FLIGHT = 32  # a journal commits many of them at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,10 @@ def write_tasks(writers: Sequence[ArrayWriter], concurrency: int) -> Iterator[Ta
     pool = BufferPool()
     for writer in sorted(writers, key=lambda writer: -writer.array.nbytes):
         yield from writer.shard_tasks(pool)
+
+
+def sync_all(places: Iterable[Location]) -> None:
+    run_tasks((Task(place.sync) for place in places), Limits.of(_SYNCS_IN_FLIGHT, None, 1))
 
 
 def _write_documents(writers: Sequence[ArrayWriter]) -> None:

@@ -1,6 +1,6 @@
 """What a plugin is made of. See docs/plugins.md."""
 
-from tensorstore_py.plugin._backend import Backend, Container, Stateful, TensorInfo
+from tensorstore_py.plugin._backend import Backend, Container, Spread, Stateful, TensorInfo
 from tensorstore_py.plugin._codec import Codec
 from tensorstore_py.plugin._hooks import API_VERSION, hookimpl
 from tensorstore_py.plugin._location import Location
@@ -19,6 +19,7 @@ __all__ = [
     "Probe",
     "ReadRequest",
     "Source",
+    "Spread",
     "Stateful",
     "Store",
     "Task",

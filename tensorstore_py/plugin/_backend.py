@@ -27,6 +27,16 @@ class TensorInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Spread:
+    """How a tensor lies over processes: it is cut into cells, and some processes hold each."""
+
+    cuts: tuple[tuple[int, ...], ...]
+    """For each axis, the ascending bounds of its cells, from 0 to its length."""
+    holders: tuple[tuple[int, ...], ...]
+    """For each cell in row-major order, the processes that hold it, by their global numbers."""
+
+
+@dataclass(frozen=True, slots=True)
 class Container:
     """A framework's own kind of tree node. It is stored as a dict of its children."""
 
@@ -105,6 +115,14 @@ class Backend(ABC):
     def made_dtype(self, dtype: DType) -> DType:
         """Give the dtype that `from_numpy` turns this one into, exactly or with an error."""
         return dtype
+
+    def spread(self, tensor: Any) -> Spread | None:
+        """Describe a tensor that belongs to several processes; None for one that is all here.
+
+        `describe` gives the whole tensor's shape, and `to_numpy` takes a box of the whole tensor
+        that lies within one cell of this process.
+        """
+        return None
 
     def host_view(self, tensor: Any) -> Array | None:
         """Give the tensor's own memory as a writable array, if it is on the host."""
