@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 
@@ -62,6 +63,9 @@ class CachedStore(Store):
     def revision(self, path: str) -> str | None:
         return self._origin.revision(path)
 
+    def modified(self, path: str) -> datetime | None:
+        return self._origin.modified(path)
+
     def list_folder(self, path: str) -> list[str]:
         return self._origin.list_folder(path)
 
@@ -86,6 +90,10 @@ class CachedStore(Store):
 
     def sync(self, path: str) -> None:
         self._origin.sync(path)
+
+    def delete(self, path: str) -> None:
+        self._origin.delete(path)
+        self._revisions.pop(path, None)
 
     def delete_folder(self, path: str) -> None:
         self._origin.delete_folder(path)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from importlib import import_module
 from typing import Any
 
@@ -34,6 +35,9 @@ class GcsStore(FsspecStore):
                 if getattr(error, "code", None) == 416:  # the object ends before the range
                     return b""
                 raise
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromisoformat(self.info(path)["updated"])
 
     def info(self, path: str) -> dict[str, Any]:
         # Not the filesystem's own, which may answer from a listing, or take a folder for a file.
@@ -80,6 +84,11 @@ class GcsStore(FsspecStore):
         except (FileExistsError, import_module("gcsfs.retry").GenerationMismatchError):
             return False
         return True
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError), _clear_errors():
+            self.filesystem.call("DELETE", _OBJECT, *_split_object(path))
+        self.filesystem.invalidate_cache(path)
 
     def delete_folder(self, path: str) -> None:
         # Not `rm`, which would read brackets and stars in the path as a pattern.

@@ -6,12 +6,14 @@ import shutil
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from tensorstore_py.plugin import Store
 from tensorstore_py.plugin._transport import Bytes
 
 _REVISION_FIELDS = ("generation", "ETag", "etag", "mtime", "last_modified", "LastModified")
+_TIME_FIELDS = ("mtime", "last_modified", "LastModified", "created")
 
 _swap_lock = threading.Lock()
 _archive_lock = threading.RLock()
@@ -54,6 +56,13 @@ class FsspecStore(Store):
         info = self.info(path)
         marks = (f"{info[field]} {info['size']}" for field in _REVISION_FIELDS if info.get(field))
         return next(marks, None)
+
+    def modified(self, path: str) -> datetime | None:
+        info = self.info(path)
+        moment = next((info[field] for field in _TIME_FIELDS if info.get(field)), None)
+        if isinstance(moment, int | float):
+            return datetime.fromtimestamp(moment, UTC)
+        return moment if isinstance(moment, datetime) and moment.tzinfo else None
 
     def info(self, path: str) -> dict[str, Any]:
         self.filesystem.invalidate_cache(path)
@@ -119,6 +128,11 @@ class FsspecStore(Store):
                 return False
             self.write(path, data)
         return True
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.info(path)  # on some filesystems `rm_file` takes folders too
+            self.filesystem.rm_file(path)
 
     def delete_folder(self, path: str) -> None:
         # Not `rm`, which would read brackets and stars in the path as a pattern.

@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,10 @@ class LocalStore(Store):
     def revision(self, path: str) -> str:
         status = os.stat(path)
         return f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
+
+    def modified(self, path: str) -> datetime:
+        with _open_to_read(path) as file:
+            return datetime.fromtimestamp(os.fstat(file.fileno()).st_mtime, UTC)
 
     def map(self, path: str) -> memoryview | None:
         with _open_to_read(path) as file:
@@ -145,6 +150,11 @@ class LocalStore(Store):
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+    def delete(self, path: str) -> None:
+        if os.path.islink(path) or not os.path.isdir(path):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.remove(path)
 
     def delete_folder(self, path: str) -> None:
         with suppress(FileNotFoundError):

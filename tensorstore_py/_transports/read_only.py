@@ -21,6 +21,9 @@ class ReadOnlyStore(Store):
     def swap(self, path: str, data: bytes, token: object, *, durable: bool) -> bool:
         self._refuse(path)
 
+    def delete(self, path: str) -> None:
+        self._refuse(path)
+
     def delete_folder(self, path: str) -> None:
         self._refuse(path)
 

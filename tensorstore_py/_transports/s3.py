@@ -96,6 +96,10 @@ class S3Store(FsspecStore):
             raise
         return True
 
+    def delete(self, path: str) -> None:
+        with _clear_errors(path):
+            self.filesystem.rm_file(path)
+
     def delete_folder(self, path: str) -> None:
         # Not `rm`, which expands patterns and hides the keys that it failed to delete.
         bucket, _, _ = self.filesystem.split_path(path)

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from importlib import import_module
 from typing import Any, Self, TypeVar
 
@@ -209,6 +210,10 @@ class Location:
     def revision(self) -> str | None:
         return self._call("read", self.store.revision)
 
+    def modified(self) -> datetime | None:
+        """Give when the object was last written, if the filesystem can say."""
+        return self._call("read", self.store.modified)
+
     def map(self) -> memoryview | None:
         return self._call("read", self.store.map)
 
@@ -234,6 +239,10 @@ class Location:
 
     def sync(self) -> None:
         self._call("sync", self.store.sync)
+
+    def delete(self) -> None:
+        """Delete the object, if it exists."""
+        self._call("delete", self.store.delete)
 
     def delete_folder(self) -> None:
         self._call("delete", self.store.delete_folder)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, TypeAlias
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -56,11 +57,19 @@ class Store(ABC):
         """
 
     @abstractmethod
+    def delete(self, path: str) -> None:
+        """Delete one object, if it exists. A folder of that name stays."""
+
+    @abstractmethod
     def delete_folder(self, path: str) -> None:
         """Delete a folder and all that is in it, if it exists."""
 
     def revision(self, path: str) -> str | None:
         """Give something that changes whenever the object does, if the filesystem has any."""
+        return None
+
+    def modified(self, path: str) -> datetime | None:
+        """Give when an object was last written, with a time zone, if the filesystem can say."""
         return None
 
     def map(self, path: str) -> memoryview | None:

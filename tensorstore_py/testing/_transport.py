@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import pytest
@@ -149,6 +150,24 @@ class TransportSuite:
         assert store.list_folder(f"{folder}/w[0]") == []
         for name in spared:
             assert _content(store, f"{folder}/{name}") == name.encode()
+
+    def test_one_object_is_deleted_by_its_literal_name(self, store: Store, folder: str) -> None:
+        spared = ["w0", "w[0].json", "inner/object"]
+        for name in ("w[0]", *spared):
+            store.write(f"{folder}/{name}", name.encode())
+        for name in ("w[0]", "w[0]", "w*", "inner", "absent/object", "w0/below"):
+            store.delete(f"{folder}/{name}")
+        assert sorted(store.list_folder(folder)) == ["inner", "w0", "w[0].json"]
+        for name in spared:
+            assert _content(store, f"{folder}/{name}") == name.encode()
+
+    def test_an_object_is_dated_or_not_at_all(self, store: Store, folder: str) -> None:
+        store.write(f"{folder}/inner/object", _DATA)
+        if (moment := store.modified(f"{folder}/inner/object")) is not None:
+            assert abs(datetime.now(UTC) - moment) < timedelta(minutes=15)  # clocks differ
+            for name in ("absent", "inner"):
+                with pytest.raises(FileNotFoundError):
+                    store.modified(f"{folder}/{name}")
 
     def test_another_clients_writes_are_seen(
         self, store: Store, folder: str, transport: Transport, storage_options: Options
