@@ -9,7 +9,8 @@ pytest.register_assert_rewrite(
 
 from tensorstore_py.testing._backend import BackendSuite  # noqa: E402
 from tensorstore_py.testing._codec import CodecSuite  # noqa: E402
+from tensorstore_py.testing._faults import FaultyTransport  # noqa: E402
 from tensorstore_py.testing._source import SourceSuite  # noqa: E402
 from tensorstore_py.testing._transport import TransportSuite  # noqa: E402
 
-__all__ = ["BackendSuite", "CodecSuite", "SourceSuite", "TransportSuite"]
+__all__ = ["BackendSuite", "CodecSuite", "FaultyTransport", "SourceSuite", "TransportSuite"]
