@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorstore_py._backends import jax_devices, jax_trees
 from tensorstore_py._dtypes import Array, DType, aligned_empty, cast_into, is_integer
-from tensorstore_py.plugin import Backend, Container, TensorInfo
+from tensorstore_py.plugin import Backend, Container, Spread, TensorInfo
 
 # Variants. A key is stored as its data, with the name of its generator after the colon.
 _KEY = "key:"
@@ -25,6 +25,10 @@ def _jax() -> Any:
 
 def _is_key(tensor: Any) -> bool:
     return bool(_jax().dtypes.issubdtype(tensor.dtype, _jax().dtypes.prng_key))
+
+
+def _data_of(tensor: Any) -> Any:
+    return _jax().random.key_data(tensor) if _is_key(tensor) else tensor
 
 
 @cache
@@ -90,22 +94,18 @@ class JaxBackend(Backend):
         return TensorInfo(tuple(tensor.shape), np.dtype(tensor.dtype), variant=variant)
 
     def has_values(self, tensor: Any) -> bool:
-        if isinstance(tensor, _jax().ShapeDtypeStruct) or tensor.is_deleted():
-            return False
-        return bool(tensor.is_fully_addressable or tensor.is_fully_replicated)
+        return not (isinstance(tensor, _jax().ShapeDtypeStruct) or tensor.is_deleted())
 
     def why_no_values(self, tensor: Any) -> str:
         if isinstance(tensor, _jax().ShapeDtypeStruct):
             return "it is a ShapeDtypeStruct, which has no values"
-        if tensor.is_deleted():
-            return "it was deleted, or donated to a jitted function; save that function's result"
-        return (
-            "other processes hold parts of it; gather it with"
-            " jax.experimental.multihost_utils.process_allgather"
-        )
+        return "it was deleted, or donated to a jitted function; save that function's result"
+
+    def spread(self, tensor: Any) -> Spread | None:
+        return jax_devices.spread(_data_of(tensor)) if self.has_values(tensor) else None
 
     def to_numpy(self, tensor: Any, box: tuple[slice, ...]) -> Array:
-        return jax_devices.fetch(_jax().random.key_data(tensor) if _is_key(tensor) else tensor, box)
+        return jax_devices.fetch(_data_of(tensor), box)
 
     def check(self, dtype: DType, device: Any) -> None:
         if not _can_hold(dtype):

@@ -1,13 +1,16 @@
 """Moves values between the host and JAX's devices."""
 
+import itertools
+import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from tensorstore_py._dtypes import Array, as_bits, boxed
+from tensorstore_py._dtypes import Array, Shape, as_bits, boxed
+from tensorstore_py.plugin import Spread
 
 _Bounds = tuple[tuple[int, int], ...]
 
@@ -78,6 +81,26 @@ def put(array: Array, device: Any) -> Any:
     return jax.make_array_from_callback(array.shape, place, lambda box: boxed(array, box))
 
 
+def spread(tensor: Any) -> Spread | None:
+    if tensor.is_fully_addressable:
+        return None
+    found = _spread(tensor.sharding, tuple(tensor.shape))
+    is_everywhere = [len(holders) for holders in found.holders] == [_jax().process_count()]
+    return None if is_everywhere else found
+
+
+@lru_cache(maxsize=256)  # a model repeats a few shapes, and a mesh may have thousands of devices
+def _spread(sharding: Any, shape: Shape) -> Spread:
+    holders: dict[_Bounds, set[int]] = {}
+    for device, box in sharding.devices_indices_map(shape).items():
+        holders.setdefault(_bounds(box, shape), set()).add(device.process_index)
+    sides = [sorted({cell[axis] for cell in holders}) for axis in range(len(shape))]
+    return Spread(
+        tuple((0, *(stop for _, stop in side)) for side in sides),
+        tuple(tuple(sorted(holders[cell])) for cell in itertools.product(*sides)),
+    )
+
+
 def fetch(tensor: Any, box: tuple[slice, ...]) -> Array:
     """Give `tensor[box]` from just the shards that hold it, as a view if one on the CPU does."""
     wanted = _bounds(box, tensor.shape)
@@ -90,6 +113,8 @@ def fetch(tensor: Any, box: tuple[slice, ...]) -> Array:
         if all(start < stop for start, stop in common):
             parts[common] = shard, _within(common, held)
     out = np.empty([stop - start for start, stop in wanted], tensor.dtype)
+    if sum(math.prod(stop - start for start, stop in common) for common in parts) < out.size:
+        raise TypeError("other processes hold parts of it; save it in every process, with group=")
     for common, part in parts.items():
         as_bits(out)[_within(common, wanted)] = as_bits(_on_host(*part))
     return out

@@ -6,10 +6,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from tensorstore_py._backends import torch_state
+from tensorstore_py._backends import torch_shards, torch_state
 from tensorstore_py._backends.memory import is_broadcast, strided_view
+from tensorstore_py._backends.torch_shards import is_dtensor, local_of
 from tensorstore_py._dtypes import DTYPES, Array, DType, as_bits, boxed
-from tensorstore_py.plugin import Backend, Stateful, TensorInfo
+from tensorstore_py.plugin import Backend, Spread, Stateful, TensorInfo
 
 
 @cache
@@ -54,6 +55,9 @@ class TorchBackend(Backend):
 
     def describe(self, tensor: Any) -> TensorInfo:
         torch = _torch()
+        if is_dtensor(tensor):
+            torch_shards.check(tensor)
+            return TensorInfo(tuple(tensor.shape), self.describe(local_of(tensor)).dtype)
         if torch.nn.parameter.is_lazy(tensor):
             raise TypeError("it belongs to a lazy module that has not run yet")
         if tensor.is_quantized:
@@ -67,6 +71,8 @@ class TorchBackend(Backend):
         return TensorInfo(tuple(tensor.shape), _numpy_dtypes()[tensor.dtype])
 
     def has_values(self, tensor: Any) -> bool:
+        if is_dtensor(tensor):
+            return self.has_values(local_of(tensor))
         # FSDP and ZeRO free a parameter by shrinking its storage, and leave its shape.
         sides = zip(tensor.shape, tensor.stride(), strict=True)
         reach = tensor.storage_offset() + sum((length - 1) * step for length, step in sides) + 1
@@ -76,7 +82,12 @@ class TorchBackend(Backend):
             not tensor.numel() or tensor.untyped_storage().nbytes() >= reach * tensor.element_size()
         )
 
+    def spread(self, tensor: Any) -> Spread | None:
+        return torch_shards.spread(tensor) if is_dtensor(tensor) else None
+
     def to_numpy(self, tensor: Any, box: tuple[slice, ...]) -> Array:
+        if is_dtensor(tensor):
+            tensor, box = torch_shards.locate(tensor, box)
         if _is_plain_memory(tensor):
             return boxed(_view(tensor), box)
         return _view(tensor.detach()[box].cpu().resolve_conj().resolve_neg())
@@ -102,12 +113,16 @@ class TorchBackend(Backend):
         return _view(tensor)
 
     def is_mutable(self, tensor: Any) -> bool:
+        if is_dtensor(tensor):
+            return False
         return self.has_values(tensor) and not is_broadcast(tensor.shape, tensor.stride())
 
     def assign(self, tensor: Any, array: Array) -> None:
         tensor.detach().copy_(self.from_numpy(array, None))
 
     def identity(self, tensor: Any) -> Hashable:
+        if is_dtensor(tensor):
+            return torch_shards.identity(tensor)
         if not tensor.numel() or not tensor.data_ptr():
             return id(tensor)
         place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()

@@ -33,7 +33,11 @@ class Spread:
     cuts: tuple[tuple[int, ...], ...]
     """For each axis, the ascending bounds of its cells, from 0 to its length."""
     holders: tuple[tuple[int, ...], ...]
-    """For each cell in row-major order, the processes that hold it, by their global numbers."""
+    """For each cell in row-major order, the processes that hold it, by their global numbers.
+
+    Other processes may hold further replicas, and name only each other: a tensor on a slice of a
+    mesh knows nothing of the other slices.
+    """
 
 
 @dataclass(frozen=True, slots=True)

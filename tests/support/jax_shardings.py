@@ -1,14 +1,12 @@
 """Checks shardings over four CPU devices. It runs as a program, given a URL to save to."""
 
 import sys
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import tensorstore_py as tsp
-from tensorstore_py._errors import UnsupportedError
 
 VALUES = np.arange(48 * 20, dtype=np.float32).reshape(48, 20)
 
@@ -68,12 +66,6 @@ def check_refusals(url, mesh):
     for spec in (jax.P("x"), jax.P(None, None, "x")):
         with pytest.raises(tsp.TensorStoreError, match="'w'"):
             tsp.load(url, like=jax.NamedSharding(mesh, spec))
-    array = jax.device_put(VALUES, jax.NamedSharding(mesh, jax.P("x")))
-    with (
-        mock.patch.object(type(array), "is_fully_addressable", False),
-        pytest.raises(UnsupportedError, match=r"'w'.*other processes"),
-    ):
-        tsp.save({"w": array}, url)
 
 
 def main(url):
