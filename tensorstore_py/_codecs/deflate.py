@@ -1,8 +1,9 @@
-"""gzip and zlib: one compression in two wrappers."""
+"""gzip and zlib: one compression in two wrappers, both by libdeflate."""
 
-import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import deflate
 
 from tensorstore_py._dtypes import DType
 from tensorstore_py.plugin import Codec
@@ -11,28 +12,30 @@ from tensorstore_py.plugin import Codec
 class _Deflate(Codec):
     levels = range(10)
     default_level = 5
-    window_bits: int
+    _compress: Callable[[memoryview, int], bytearray]
+    _decompress: Callable[[memoryview, int], bytearray]
 
     def configure(self, level: int | None, dtype: DType) -> dict[str, Any]:
         return {"level": level}
 
     def encode(self, data: memoryview, configuration: Mapping[str, Any]) -> bytes:
-        return zlib.compress(data, configuration["level"], self.window_bits)
+        return bytes(self._compress(data, configuration["level"]))
 
     def decode(self, data: memoryview, configuration: Mapping[str, Any], out: memoryview) -> None:
-        stream = zlib.decompressobj(self.window_bits)
-        decoded = stream.decompress(data, len(out) + 1)
-        if len(decoded) != len(out) or not stream.eof:
+        decoded = self._decompress(data, len(out))
+        if len(decoded) != len(out):
             raise ValueError(f"the stream does not hold {len(out)} bytes")
         out[:] = decoded
 
 
 class Gzip(_Deflate):
     name = zarr_name = "gzip"
-    window_bits = 16 + zlib.MAX_WBITS
+    _compress = staticmethod(deflate.gzip_compress)
+    _decompress = staticmethod(deflate.gzip_decompress)
 
 
 class Zlib(_Deflate):
     name = "zlib"
     zarr_name = "numcodecs.zlib"  # the only name under which zarr-python knows it
-    window_bits = zlib.MAX_WBITS
+    _compress = staticmethod(deflate.zlib_compress)
+    _decompress = staticmethod(deflate.zlib_decompress)
