@@ -1,9 +1,10 @@
 """The element types that can be stored. Inside the library a dtype is a numpy dtype."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -19,10 +20,7 @@ _NUMPY_NAMES = (
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 _EXTENSION_PREFIXES = ("bfloat16", "float8_", "float6_", "float4_")
-_EXTENSION_NAMES = (
-    *(name for name in ml_dtypes.__all__ if name.startswith(_EXTENSION_PREFIXES)),
-    *("int2", "int4", "uint2", "uint4"),
-)
+_EXTENSION_INTEGERS = ("int2", "int4", "uint2", "uint4")
 _NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "half": "float16"}
 
 
@@ -35,27 +33,52 @@ def _long_doubles() -> dict[str, DType]:
     return {f"tensorstore_py.{kind.name}_m{precision}": kind for kind in kinds}
 
 
-EXTENSION_DTYPES: dict[str, DType] = {
-    name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENSION_NAMES
-}
-DTYPES: dict[str, DType] = {
-    **{name: np.dtype(name) for name in _NUMPY_NAMES},
-    **EXTENSION_DTYPES,
-    **_long_doubles(),
-}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NUMPY_DTYPES = {name: np.dtype(name) for name in _NUMPY_NAMES} | _long_doubles()
+_NAMES = {dtype: name for name, dtype in _NUMPY_DTYPES.items()}
+
+
+def _ml_dtypes() -> Any:
+    return import_module("ml_dtypes")  # takes several times as long to import as numpy
+
+
+@cache
+def _extension_dtypes() -> dict[str, DType]:
+    floats = [name for name in _ml_dtypes().__all__ if name.startswith(_EXTENSION_PREFIXES)]
+    return {name: np.dtype(getattr(_ml_dtypes(), name)) for name in (*floats, *_EXTENSION_INTEGERS)}
+
+
+class _DTypesByName(Mapping[str, DType]):
+    """Imports ml_dtypes only when numpy's own types do not answer."""
+
+    def __getitem__(self, name: str) -> DType:
+        return _NUMPY_DTYPES[name] if name in _NUMPY_DTYPES else _extension_dtypes()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from _NUMPY_DTYPES
+        yield from _extension_dtypes()
+
+    def __len__(self) -> int:
+        return len(_NUMPY_DTYPES) + len(_extension_dtypes())
+
+
+DTYPES: Mapping[str, DType] = _DTypesByName()
+
+
+def is_extension(dtype: DType) -> bool:
+    """Whether the type is one of ml_dtypes', such as bfloat16, rather than numpy's."""
+    return dtype.type.__module__ == "ml_dtypes"
 
 
 def storable(dtype: DType) -> DType:
     """Return `dtype` in native byte order, or raise if it cannot be stored."""
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
-    if native not in _NAMES:
+    if native not in _NAMES and not (is_extension(native) and stored_name(native) in DTYPES):
         raise UnsupportedError(f"dtype {dtype} cannot be stored: only numbers and bool can")
-    return DTYPES[_NAMES[native]]
+    return DTYPES[stored_name(native)]
 
 
 def stored_name(dtype: DType) -> str:
-    return _NAMES[dtype]
+    return dtype.type.__name__ if is_extension(dtype) else _NAMES[dtype]
 
 
 def from_stored_name(name: str) -> DType:
@@ -120,10 +143,10 @@ def cast_into(out: Array, values: Array) -> None:
     if out.dtype == values.dtype:
         np.copyto(as_bits(out), as_bits(values))
         return
-    if values.dtype.name in EXTENSION_DTYPES and out.dtype.name in EXTENSION_DTYPES:
+    if is_extension(values.dtype) and is_extension(out.dtype):
         values = values.astype(np.float32)  # exact; not every pair has a direct cast
     if is_integer(values.dtype) and is_integer(out.dtype) and values.size:
-        limits = ml_dtypes.iinfo(out.dtype)  # type: ignore[no-untyped-call]
+        limits = (_ml_dtypes() if is_extension(out.dtype) else np).iinfo(out.dtype)
         for extreme in (int(values.min()), int(values.max())):
             if not limits.min <= extreme <= limits.max:
                 raise ArgumentError(f"the value {extreme} does not fit {out.dtype}")

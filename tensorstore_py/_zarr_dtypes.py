@@ -16,14 +16,14 @@ import zarr.errors
 from zarr.core.dtype.common import HasEndianness, HasItemSize
 from zarr.dtype import ZDType, data_type_registry
 
-from tensorstore_py._dtypes import EXTENSION_DTYPES, DType
+from tensorstore_py._dtypes import DTYPES, DType
 from tensorstore_py._errors import ArgumentError, UnsupportedError
 
 # Newer zarr moved this error, and warns of its old place.
 _NoMatchError = getattr(zarr.errors, "DataTypeValidationError", None) or (
     zarr.dtype.DataTypeValidationError
 )
-_NAMES = [name for name in EXTENSION_DTYPES if name.startswith(("bfloat16", "float8_"))]
+_NAMES = [name for name in DTYPES if name.startswith(("bfloat16", "float8_"))]
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
@@ -102,7 +102,7 @@ class _WideFloat(_Float, HasEndianness):
 
 @cache
 def _our_class(name: str) -> type[ZDType[Any, Any]]:
-    dtype = EXTENSION_DTYPES[name]
+    dtype = DTYPES[name]
     members = {"_native": dtype, "dtype_cls": type(dtype), "_zarr_v3_name": name}
     base = _Float if dtype.itemsize == 1 else _WideFloat
     return type(name, (base,), {**members, "__module__": __name__})

@@ -13,6 +13,7 @@ import pytest
 import safetensors.numpy
 
 import tensorstore_py as tsp
+from tensorstore_py._dtypes import DTYPES
 from tensorstore_py._layout.safetensors import DTYPE_NAMES
 from tensorstore_py.plugin import Location
 from tests.support.places import Place
@@ -64,7 +65,7 @@ def test_select_prefix_and_dtype(source, on_disk):
 
 def test_safetensors_is_what_the_library_writes(source, place):
     tensors = {
-        f'{number % 3}é\n"{name}': random_array((number % 3, 5), dtype)
+        f'{number % 3}é\n"{name}': random_array((number % 3, 5), DTYPES[dtype])
         for number, (name, dtype) in enumerate(DTYPE_NAMES.items())
     } | {"w": W, "tied": W, "scalar": np.array(2, "int8")}
     source.save(tensors, metadata={"note": "ü"})

@@ -9,9 +9,11 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+import tensorstore_py as tsp
 from tensorstore_py._transports import generic
 from tests.support.values import assert_same, random_array
 
@@ -40,7 +42,13 @@ def modules_after(script):
 def test_importing_brings_no_framework_and_no_client():
     modules = modules_after("import tensorstore_py")
     assert "tensorstore_py" in modules
-    assert not modules & {*FRAMEWORKS, "fsspec", "s3fs", "zarr", "numcodecs"}
+    assert not modules & {*FRAMEWORKS, "fsspec", "s3fs", "zarr", "numcodecs", "ml_dtypes"}
+
+
+def test_bfloat16_loads_in_a_process_that_never_named_it(tmp_path):
+    tsp.save(np.full(3, 1.5, ml_dtypes.bfloat16), tmp_path)
+    script = f"import tensorstore_py as tsp; w = tsp.load({str(tmp_path)!r}); print(w.dtype, *w)"
+    assert python(script).split() == ["bfloat16", "1.5", "1.5", "1.5"]
 
 
 def test_numpy_work_imports_no_framework(shared_place):
@@ -51,7 +59,7 @@ tsp.save({{"w": np.ones((3, 4)), "step": 1}}, url, compression="zstd", **options
 tsp.load_into(tsp.load(url, **options), url, **options)
 assert tsp.open(url, **options)["w"][0].realize().sum() == 4
 """)
-    assert not modules & FRAMEWORKS
+    assert not modules & {*FRAMEWORKS, "ml_dtypes"}
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -43,7 +43,7 @@ class TestSafetensors(SourceSuite):
 
 @pytest.mark.parametrize("name", DTYPE_NAMES)
 def test_every_dtype_keeps_its_bits(name):
-    dtype = getattr(torch, DTYPE_NAMES[name].name)
+    dtype = getattr(torch, DTYPE_NAMES[name])
     bits = (torch.arange(256) % (2 if name == "BOOL" else 256)).to(torch.uint8)
     data = safetensors.torch.save({"t": bits.view(dtype)})
     assert safetensors.deserialize(data)[0][1]["dtype"] == name

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from tensorstore_py._api.reading import Fill, Reading, fill_arrays
-from tensorstore_py._dtypes import EXTENSION_DTYPES, as_bytes
+from tensorstore_py._dtypes import as_bytes, is_extension
 from tensorstore_py._engine.buffers import BLOCK_BYTES
 from tensorstore_py._engine.scheduler import Limits
 from tensorstore_py._errors import ArgumentError, ExistsError, UnsupportedError
@@ -64,7 +64,7 @@ def write_split_safetensors(
 def write_npz(file: Location, readings: Readings, level: int | None, limits: Limits) -> None:
     """Write an archive that is deflated at `level`, or stored if that is None."""
     for name, reading in readings.items():
-        if reading.dtype.name in EXTENSION_DTYPES:
+        if is_extension(reading.dtype):
             raise UnsupportedError(
                 f"tensor {name!r} is {reading.dtype}, which npz cannot hold; cast floats with"
                 " dtype='float32', or leave it out with select="

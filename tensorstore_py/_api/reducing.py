@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorstore_py._api.reading import Derived, Reading, fill_arrays
-from tensorstore_py._dtypes import EXTENSION_DTYPES, Array, DType, is_integer, is_real_float
+from tensorstore_py._dtypes import Array, DType, is_extension, is_integer, is_real_float
 from tensorstore_py._engine.scheduler import Limits
 from tensorstore_py._errors import ArgumentError
 from tensorstore_py._plan.indexing import parse_axes
@@ -83,7 +83,7 @@ def _dtypes_for(how: str, dtype: DType) -> tuple[DType, DType]:
             return ordinary, dtype
         return np.promote_types(ordinary, np.float64), ordinary
     if how in ("min", "max"):
-        return np.dtype(np.int8) if dtype.name in EXTENSION_DTYPES else dtype, dtype
+        return np.dtype(np.int8) if is_extension(dtype) else dtype, dtype
     total = "uint64" if dtype.name.startswith("uint") else "int64"
     wide = np.dtype("float64" if how == "mean" else total)
     return wide, wide

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorstore_py._backends import paddle_state
 from tensorstore_py._backends.memory import is_broadcast, strided_view
-from tensorstore_py._dtypes import DTYPES, EXTENSION_DTYPES, Array, DType, boxed
+from tensorstore_py._dtypes import DTYPES, Array, DType, boxed, is_extension
 from tensorstore_py.plugin import Backend, Stateful, TensorInfo
 
 
@@ -89,7 +89,7 @@ class PaddleBackend(Backend):
             _place(device)
 
     def from_numpy(self, array: Array, device: Any) -> Any:
-        if array.dtype.name in EXTENSION_DTYPES:  # numpy's DLPack refuses them
+        if is_extension(array.dtype):  # numpy's DLPack refuses them
             bits = _paddle().from_dlpack(array.view(f"i{array.itemsize}"))
             tensor = bits.view(_paddle_dtypes()[array.dtype])
         else:

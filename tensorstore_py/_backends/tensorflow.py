@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorstore_py._backends import tensorflow_state
 from tensorstore_py._backends.tensorflow_state import imported_keras
-from tensorstore_py._dtypes import DTYPES, EXTENSION_DTYPES, Array, DType, as_bits, boxed
+from tensorstore_py._dtypes import DTYPES, Array, DType, as_bits, boxed, is_extension
 from tensorstore_py.plugin import Backend, Stateful, TensorInfo
 
 
@@ -78,7 +78,7 @@ def _on_host(array: Array) -> Any:
     tf, dtype = _tf(), _tf_dtypes()[array.dtype]
     # DLPack takes an unaligned buffer, and the first operation on it aborts the process.
     adoptable = array.size and array.flags.carray and array.ctypes.data % 64 == 0
-    if adoptable and array.dtype.name not in EXTENSION_DTYPES:
+    if adoptable and not is_extension(array.dtype):
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     if adoptable and dtype == tf.bfloat16:
         return tf.bitcast(_on_host(as_bits(array)), dtype)

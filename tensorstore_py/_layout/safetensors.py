@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tensorstore_py._dtypes import DTYPES, DType
+from tensorstore_py._dtypes import stored_name
 from tensorstore_py._errors import ArgumentError, UnsupportedError
 from tensorstore_py.plugin import TensorInfo
 
@@ -14,7 +14,7 @@ MAX_HEADER_BYTES = 100_000_000
 
 _ALIGNMENT = 8
 # F4, F6_E2M3 and F6_E3M2 are left out: they are packed, and our elements take whole bytes.
-_OUR_NAMES = {
+DTYPE_NAMES = {
     "BOOL": "bool",
     "U8": "uint8",
     "I8": "int8",
@@ -35,11 +35,10 @@ _OUR_NAMES = {
     "I64": "int64",
     "U64": "uint64",
 }
-DTYPE_NAMES: dict[str, DType] = {theirs: DTYPES[ours] for theirs, ours in _OUR_NAMES.items()}
-"""By ascending rank. A file holds the highest rank first, which aligns every tensor."""
+"""Their names and ours. A file holds the last of these first, which aligns every tensor."""
 
-_NAMES = {dtype: name for name, dtype in DTYPE_NAMES.items()}
-_RANKS = {dtype: rank for rank, dtype in enumerate(_NAMES)}
+_NAMES = {ours: theirs for theirs, ours in DTYPE_NAMES.items()}
+_RANKS = {ours: rank for rank, ours in enumerate(_NAMES)}
 
 
 def encode_header(
@@ -47,14 +46,14 @@ def encode_header(
 ) -> tuple[bytes, list[str]]:
     """Give all that precedes the tensors' bytes, and the names in the order of those."""
     _check(tensors, metadata or {})
-    order = sorted(tensors, key=lambda name: (-_RANKS[tensors[name].dtype], name))
+    order = sorted(tensors, key=lambda name: (-_RANKS[stored_name(tensors[name].dtype)], name))
     header: dict[str, Any] = {} if metadata is None else {METADATA_KEY: dict(metadata)}
     start = 0
     for name in order:
         info = tensors[name]
         stop = start + info.nbytes
         header[name] = {
-            "dtype": _NAMES[info.dtype],
+            "dtype": _NAMES[stored_name(info.dtype)],
             "shape": info.shape,
             "data_offsets": (start, stop),
         }
@@ -77,7 +76,7 @@ def _check(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> No
     if METADATA_KEY in tensors:
         raise ArgumentError(f"safetensors reserves the name {METADATA_KEY!r}; rename that tensor")
     for name, info in tensors.items():
-        if info.dtype not in _NAMES:
+        if stored_name(info.dtype) not in _NAMES:
             raise UnsupportedError(
                 f"tensor {name!r} is {info.dtype}, which cannot be written as safetensors; cast it"
             )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tensorstore_py._dtypes import DTYPES
 from tensorstore_py._errors import CorruptError, UnsupportedError
 from tensorstore_py._layout.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA_KEY
 from tensorstore_py._sources.files import SourceFile
@@ -110,7 +111,7 @@ def _info(name: str, entry: object, file: SourceFile) -> TensorInfo:
                     f"tensor {name!r} of {file.url} has the dtype {dtype!r}; those that can be read"
                     f" are {', '.join(DTYPE_NAMES)}"
                 )
-            info = TensorInfo(tuple(shape), DTYPE_NAMES[dtype])
+            info = TensorInfo(tuple(shape), DTYPES[DTYPE_NAMES[dtype]])
             if math.prod(filter(None, shape)) * info.dtype.itemsize > _MAX_BYTES:
                 raise _damaged(file, f"tensor {name!r} has the impossible shape {shape}")
             if stop - start != info.nbytes:
