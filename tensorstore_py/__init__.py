@@ -24,7 +24,8 @@ from tensorstore_py._errors import (
     TensorStoreError,
     VersionReplacedError,
 )
-from tensorstore_py._tree.markers import Compress, Rename
+from tensorstore_py._plan.mesh import DeviceMesh
+from tensorstore_py._tree.markers import Compress, PerRank, Rename
 from tensorstore_py.plugin._source import Version
 
 if TYPE_CHECKING:
@@ -50,10 +51,12 @@ __all__ = [
     "Compress",
     "CompressionAlgo",
     "CorruptError",
+    "DeviceMesh",
     "Init",
     "LazyTensor",
     "LoadReport",
     "MismatchError",
+    "PerRank",
     "PluginError",
     "Rename",
     "Shard",

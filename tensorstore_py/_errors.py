@@ -15,6 +15,10 @@ class CorruptError(TensorStoreError, ValueError):
     """Stored data or metadata is damaged, incomplete or out of place."""
 
 
+class LimitError(TensorStoreError, ValueError):
+    """Something that is read or saved is larger than the format allows."""
+
+
 class VersionReplacedError(TensorStoreError, FileNotFoundError):
     """A later save deleted the version that was being read."""
 
@@ -82,6 +86,10 @@ class StorageError(TensorStoreError, OSError):
 
 class PartlyLoadedError(TensorStoreError, RuntimeError):
     """A target refused its state after other targets had taken theirs."""
+
+
+class RankError(TensorStoreError, RuntimeError):
+    """Another process of the group raised, died or did not answer."""
 
 
 @contextmanager

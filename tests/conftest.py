@@ -1,5 +1,6 @@
 import uuid
 import warnings
+from contextlib import closing
 
 import fsspec
 import pytest
@@ -9,6 +10,7 @@ from tests.support.gcs import gcs_server
 from tests.support.offline import stay_offline
 from tests.support.places import Place
 from tests.support.proxy import proxy_to
+from tests.support.ranks import JaxRanks, TorchRanks
 from tests.support.s3 import MOTO_NOTICE, s3_server
 
 stay_offline()
@@ -47,6 +49,19 @@ def s3_proxy(s3):
 def gcs():
     with gcs_server() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks.run(size, function, *args)` gives the result of each gloo rank."""
+    with closing(TorchRanks()) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def jax_ranks():
+    with closing(JaxRanks()) as pool:
+        yield pool
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorstore_py import _dtypes
-from tensorstore_py._tree.nodes import EnumMember, Items, Record
+from tensorstore_py._tree.nodes import EnumMember, Items, RankValues, Record
 from tensorstore_py.plugin import TensorRef
 
 _EXACT_IN_JSON = 2**53
@@ -125,6 +125,12 @@ _FORMS = (
     _Form("tensor", TensorRef, lambda node: node.key, lambda data: TensorRef(str(data))),
     _Form("record", Record, _encode_record, _decode_record),
     _Form("ordered_dict", OrderedDict, _encode_ordered, _decode_ordered),
+    _Form(
+        "per_rank",
+        RankValues,
+        lambda node: _each(encode)(node.values),
+        lambda data: RankValues(tuple(map(decode, data))),
+    ),
     _mapping("dict", dict),
     _mapping("counter", Counter),
     *map(_collection, (list, tuple, set, frozenset)),
@@ -168,4 +174,5 @@ _FORMS = (
 _BY_TYPE = {form.type: form for form in _FORMS}
 _BY_TAG = {form.tag: form for form in _FORMS}
 
-ENCODABLE_TYPES = frozenset(_BY_TYPE) - {TensorRef, Record, EnumMember} | {type(None), bool}
+_STAND_INS = {TensorRef, Record, EnumMember, RankValues}
+ENCODABLE_TYPES = frozenset(_BY_TYPE) - _STAND_INS | {type(None), bool}

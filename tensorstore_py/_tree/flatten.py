@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from tensorstore_py import _dtypes
-from tensorstore_py._errors import UnsupportedError, blaming
+from tensorstore_py._errors import ArgumentError, UnsupportedError, blaming
 from tensorstore_py._tree import hints
 from tensorstore_py._tree.encoding import ENCODABLE_TYPES
-from tensorstore_py._tree.markers import CodecChoice, Compress
+from tensorstore_py._tree.markers import CodecChoice, Compress, PerRank
 from tensorstore_py._tree.nodes import (
     PRIMITIVES,
     EnumMember,
     Path,
+    RankValues,
     Record,
     check_depth,
     dotted,
@@ -26,7 +27,7 @@ from tensorstore_py._tree.nodes import (
     with_children,
 )
 from tensorstore_py._tree.objects import Frameworks, items_of, set_fields, static_fields
-from tensorstore_py.plugin import Backend, TensorInfo, TensorRef
+from tensorstore_py.plugin import Backend, Spread, TensorInfo, TensorRef
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class Leaf:
     backend: Backend
     info: TensorInfo
     compression: CodecChoice
+    spread: Spread | None = None
+    """Set if other processes hold parts of it."""
 
 
 class Flattener:
@@ -48,6 +51,7 @@ class Flattener:
         self._frameworks = frameworks
         self._key_for = key_for
         self._seen: dict[Hashable, str] = {}
+        self._in_per_rank = False
         self.leaves: dict[str, Leaf] = {}
 
     def flatten(self, value: Any, path: Path, hint: Any, compression: CodecChoice) -> Any:
@@ -59,6 +63,8 @@ class Flattener:
                 hint, compression = self._narrow(hint, value, compression)
         if backend := self._frameworks.owner(type(value)):
             return self._tensor(value, path, backend, compression)
+        if isinstance(value, PerRank):
+            return self._per_rank(value, path, hint, compression)
         if claimed := self._frameworks.stateful(value):
             return self.flatten(claimed[0].get(), path, Any, compression)
         if container := self._frameworks.container(value):
@@ -79,6 +85,18 @@ class Flattener:
             for key, item in items
         ]
         return _with_plain_attributes(with_children(value, stored), path)
+
+    def _per_rank(
+        self, wrapper: PerRank[Any], path: Path, hint: Any, compression: CodecChoice
+    ) -> RankValues:
+        """Give the node as a group of one would store it. A larger group joins theirs."""
+        if self._in_per_rank:
+            raise UnsupportedError(f"cannot save {shown(path)}: it is a PerRank inside a PerRank")
+        (inner,) = typing.get_args(hint) if typing.get_origin(hint) is PerRank else (Any,)
+        self._in_per_rank = True
+        node = self.flatten(wrapper.value, (*path, 0), inner, compression)
+        self._in_per_rank = False
+        return RankValues((node,))
 
     def _record(
         self,
@@ -122,6 +140,9 @@ class Flattener:
             if not backend.has_values(tensor):
                 raise UnsupportedError(backend.why_no_values(tensor))
             dtype = _dtypes.storable(info.dtype)
+            spread = backend.spread(tensor)
+            if spread is not None and self._in_per_rank:
+                raise UnsupportedError("several ranks share it, so it belongs outside PerRank")
             identity = backend.name, backend.identity(tensor)
         name = dotted(path)
         if identity in self._seen:
@@ -130,13 +151,15 @@ class Flattener:
             info = TensorInfo(tuple(info.shape), dtype, info.backend or backend.name, info.variant)
             self._seen[identity] = key = self._key_for(name)
             # The leaf keeps the tensor alive, so no other can take its address or its id.
-            self.leaves[key] = Leaf([name], tensor, backend, info, compression)
+            self.leaves[key] = Leaf([name], tensor, backend, info, compression, spread)
         return TensorRef(self._seen[identity])
 
 
 def plain(value: Any, path: Path) -> Any:
     """Give the stored form of a value in which no tensor can be: a leaf, a key, metadata."""
     check_depth(path)
+    if isinstance(value, PerRank):
+        raise ArgumentError(f"cannot save {shown(path)}: a PerRank belongs in the tree itself")
     if isinstance(value, Enum):
         try:
             return EnumMember(type(value).__name__, value.name, _key(value.value, path))

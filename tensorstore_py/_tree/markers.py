@@ -1,10 +1,13 @@
-"""What a field can say of itself inside `Annotated[...]`."""
+"""What a field can say of itself inside `Annotated[...]`, and a value by its wrapper."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from tensorstore_py._errors import ArgumentError
 from tensorstore_py.plugin import Codec
 from tensorstore_py.plugin._registry import registry
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +23,13 @@ class Rename:
     """The name, dots allowed, under which a field is stored."""
 
     name: str
+
+
+@dataclass(slots=True)
+class PerRank(Generic[_T]):
+    """A value that each rank has its own of, such as a random state. All are stored."""
+
+    value: _T
 
 
 @dataclass(frozen=True, slots=True)

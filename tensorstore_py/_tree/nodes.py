@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 from tensorstore_py._errors import UnsupportedError
 from tensorstore_py.plugin import TensorRef
+from tensorstore_py.plugin._limits import TREE_DEPTH
 
 Path: TypeAlias = tuple[Any, ...]
 Items: TypeAlias = Iterable[tuple[Any, Any]]
 
-MAX_DEPTH = 64
 PRIMITIVES = frozenset({type(None), bool, int, float, str})
 
 
@@ -32,6 +32,13 @@ class EnumMember:
     value: Any
 
 
+@dataclass(frozen=True, slots=True)
+class RankValues:
+    """A `PerRank`: the node of each rank that saved, in order. Their keys are the ranks."""
+
+    values: tuple[Any, ...]
+
+
 def key_text(key: object) -> str:
     return str(key.name if isinstance(key, EnumMember | Enum) else key)
 
@@ -46,9 +53,9 @@ def shown(path: Path) -> str:
 
 
 def check_depth(path: Path) -> None:
-    if len(path) > MAX_DEPTH:
+    if len(path) > TREE_DEPTH.most:
         raise UnsupportedError(
-            f"the tree contains itself, or is nested more than {MAX_DEPTH} deep, under"
+            f"the tree contains itself, or is nested more than {TREE_DEPTH.most} deep, under"
             f" {shown(path[:8])}"
         )
 
@@ -59,6 +66,8 @@ def children(node: object) -> Items | None:
         return node.items()
     if isinstance(node, list | tuple | deque):
         return enumerate(node)
+    if isinstance(node, RankValues):
+        return enumerate(node.values)
     return node.items if isinstance(node, Record) else None
 
 
@@ -79,6 +88,8 @@ def with_children(node: Any, items: Items) -> Any:
     if isinstance(node, Counter):
         return Counter(dict(items))
     values = (value for _, value in items)
+    if isinstance(node, RankValues):
+        return RankValues(tuple(values))
     if isinstance(node, deque):
         return deque(values, node.maxlen)
     if isinstance(node, list | tuple):
@@ -107,4 +118,6 @@ def describe(node: object) -> str:
         return node.class_name
     if isinstance(node, TensorRef):
         return "a tensor"
+    if isinstance(node, RankValues):
+        return "PerRank"
     return "None" if node is None else type(node).__name__

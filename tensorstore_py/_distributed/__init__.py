@@ -1,0 +1,1 @@
+"""Several processes on one checkpoint: how they talk, and who writes what."""

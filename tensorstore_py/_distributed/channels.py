@@ -1,0 +1,93 @@
+"""Carries bytes between two processes, over the framework that they already run."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorstore_py._caching import cached_property
+from tensorstore_py._dtypes import Array
+
+Wait: TypeAlias = Callable[[], object]
+
+# JAX has no timeout of its own to borrow. Its heartbeats report a dead process far sooner.
+_JAX_TIMEOUT_MS = 30 * 60 * 1000
+_JAX_VALUE_BYTES = 2 << 20
+
+
+class Channel(ABC):
+    """Messages between two ranks arrive in order. A lost peer is a `RuntimeError`.
+
+    Both calls take flat, writable arrays of bytes, and give a function that waits for the end.
+    """
+
+    @abstractmethod
+    def send(self, rank: int, data: Array) -> Wait: ...
+
+    @abstractmethod
+    def receive(self, rank: int, out: Array) -> Wait: ...
+
+
+class GlooChannel(Channel):
+    """Connections of our own among a torch group's ranks, whatever backend that group has."""
+
+    def __init__(self, group: Any, name: str) -> None:
+        self._torch = import_module("torch")
+        self._store, self._name = group.get_group_store(), name
+        self._rank, self._size = group.rank(), group.size()
+        self._timeout = _timeout_of(group)
+
+    @cached_property
+    def _gloo(self) -> Any:
+        dist = self._torch.distributed
+        # A store's client serves one thread at a time, and connecting waits on it.
+        store = dist.PrefixStore(self._name, self._store.clone())
+        return dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
+
+    def send(self, rank: int, data: Array) -> Wait:
+        wait: Wait = self._gloo.send([self._torch.from_numpy(data)], rank, 0).wait
+        return wait
+
+    def receive(self, rank: int, out: Array) -> Wait:
+        wait: Wait = self._gloo.recv([self._torch.from_numpy(out)], rank, 0).wait
+        return wait
+
+
+def _timeout_of(group: Any) -> Any:
+    try:  # torch has no public way to ask
+        return max(group._get_backend(device).options._timeout for device in group._device_types)
+    except (AttributeError, RuntimeError, ValueError):
+        return import_module("torch.distributed").default_pg_timeout
+
+
+class JaxChannel(Channel):
+    """The key-value store of `jax.distributed`, which involves no device."""
+
+    def __init__(self, client: Any, rank: int, name: str) -> None:
+        self._client, self._rank, self._name = client, rank, name
+        self._counts: Counter[tuple[int, int]] = Counter()
+
+    def send(self, rank: int, data: Array) -> Wait:
+        for key, part in self._parts(self._rank, rank, data):
+            self._client.key_value_set_bytes(key, part.tobytes())
+        return lambda: None
+
+    def receive(self, rank: int, out: Array) -> Wait:
+        parts = self._parts(rank, self._rank, out)
+
+        def wait() -> None:
+            for key, part in parts:
+                value = self._client.blocking_key_value_get_bytes(key, _JAX_TIMEOUT_MS)
+                part[:] = np.frombuffer(value, np.uint8)
+                self._client.key_value_delete(key)
+
+        return wait
+
+    def _parts(self, sender: int, receiver: int, data: Array) -> list[tuple[str, Array]]:
+        self._counts[sender, receiver] += 1
+        message = f"{self._name}/{sender}-{receiver}-{self._counts[sender, receiver]}"
+        starts = range(0, len(data), _JAX_VALUE_BYTES)
+        return [(f"{message}-{at}", data[at : at + _JAX_VALUE_BYTES]) for at in starts]

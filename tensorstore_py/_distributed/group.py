@@ -1,0 +1,245 @@
+"""The processes that make one call together. What fails on one of them fails on all."""
+
+import json
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tensorstore_py import _errors
+from tensorstore_py._distributed.channels import Channel, GlooChannel, JaxChannel
+from tensorstore_py._dtypes import Array
+from tensorstore_py._errors import ArgumentError, MismatchError, RankError, UnsupportedError
+
+LEADER = 0
+
+_T = TypeVar("_T")
+
+
+class Group:
+    """Every rank takes the same steps in the same order, from one thread at a time.
+
+    A step is named, so that ranks in different calls get an error and not each other's values.
+    It takes functions, and an error in one of them is raised on every rank, which leaves the group
+    fit for use. Losing a rank does not. Values travel as JSON, so tuples arrive as lists.
+    """
+
+    def __init__(self, rank: int, members: Sequence[int], channel: Channel) -> None:
+        self.rank = rank
+        self.members = tuple(members)
+        """Each rank's global process number, by which a `Spread` names it."""
+        self.size = len(members)
+        self._channel = channel
+        self._breakage: str | None = None
+
+    def decide(
+        self, step: str, report: Callable[[], Any], verdict: Callable[[Sequence[Any]], Any]
+    ) -> Any:
+        """Run `report` on every rank, and give them all the leader's `verdict` on the results."""
+        return self.scatter(step, report, lambda reports: [verdict(reports)] * self.size)
+
+    def from_leader(self, step: str, compute: Callable[[], Any]) -> Any:
+        """Give every rank what the leader alone computes."""
+        return self.decide(step, lambda: None, lambda _: compute())
+
+    def all_gather(self, step: str, report: Callable[[], Any]) -> list[Any]:
+        """Give every rank the results of all."""
+        return list(self.decide(step, report, list))
+
+    def together(self, step: str, work: Callable[[], _T]) -> _T:
+        """Give this rank's own result, of any type, once `work` has succeeded on every rank."""
+        results: list[_T] = []
+        self.decide(step, lambda: results.append(work()), lambda _: None)
+        return results[0]
+
+    def scatter(
+        self,
+        step: str,
+        report: Callable[[], Any],
+        verdicts: Callable[[Sequence[Any]], Sequence[Any]],
+    ) -> Any:
+        """Do `decide`, with a verdict for each rank."""
+        self._check_whole()
+        own_error = None
+        try:
+            message = _pack({"step": step, "value": report()})
+        except BaseException as error:
+            own_error, message = error, _pack(self._failure(error))
+        with self._talking():
+            if self.rank == LEADER:
+                reply, leader_error = self._lead(step, message, verdicts)
+                own_error = own_error or leader_error
+            else:
+                self._send(LEADER, message)
+                reply = _unpack(self._receive(LEADER))
+        self._breakage = reply.get("breakage")
+        if own_error is not None:
+            raise own_error
+        if "error" in reply:
+            raise _rebuilt(**reply["error"])
+        return reply["value"]
+
+    def exchange(self, outgoing: Mapping[int, Array], incoming: Mapping[int, Array]) -> None:
+        """Send and fill flat arrays of bytes, by rank. Both ends must know each one's length."""
+        self._check_whole()
+        with self._talking():
+            waits = [self._channel.receive(rank, out) for rank, out in incoming.items()]
+            waits += [self._channel.send(rank, data) for rank, data in outgoing.items()]
+            for wait in waits:
+                wait()
+
+    def _lead(
+        self, step: str, own: bytes, verdicts: Callable[[Sequence[Any]], Sequence[Any]]
+    ) -> tuple[Any, BaseException | None]:
+        """Hear every rank out, even after a failure, so that none is still at work. Answer all."""
+        messages, lost = {LEADER: own}, {}
+        for rank in range(1, self.size):
+            try:
+                messages[rank] = self._receive(rank)
+            except RuntimeError as error:
+                lost[rank] = error
+        own_error = None
+        if lost:
+            rank, cause = next(iter(lost.items()))
+            breakage = f"rank {rank} died, or did not answer within the group's timeout ({cause})"
+            replies = [{"breakage": breakage, "error": {"message": breakage}}] * self.size
+        else:
+            try:
+                replies = [{"value": each} for each in verdicts(_Reports(step, messages))]
+            except _RankFailed as failed:
+                replies = [failed.args[0]] * self.size
+            except BaseException as error:
+                own_error, replies = error, [self._failure(error)] * self.size
+        packed: dict[int, bytes] = {}  # most often, all get the same
+        for rank in messages:
+            same = id(replies[rank].get("value"))
+            if same not in packed:
+                packed[same] = _pack(replies[rank])
+            if rank == LEADER:
+                answer = _unpack(packed[same])
+            else:
+                with suppress(RuntimeError):  # the verdict stands, and the next step will notice
+                    self._send(rank, packed[same])
+        return answer, own_error
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        kind = type(error).__name__
+        if isinstance(error, MismatchError):
+            summary = f"on rank {self.rank}: {error.args[0]}"
+            return {"error": {"kind": kind, "message": summary, "problems": error.problems}}
+        if getattr(_errors, kind, None) is type(error):
+            return {"error": {"kind": kind, "message": f"on rank {self.rank}: {error}"}}
+        return {"error": {"message": f"rank {self.rank} raised {kind}: {error}"}}
+
+    def _send(self, rank: int, message: bytes) -> None:
+        self._channel.send(rank, np.array([len(message)], "<u8").view(np.uint8))()
+        self._channel.send(rank, np.frombuffer(bytearray(message), np.uint8))()
+
+    def _receive(self, rank: int) -> bytes:
+        length = np.empty(1, "<u8")
+        self._channel.receive(rank, length.view(np.uint8))()
+        message = np.empty(length.item(), np.uint8)
+        self._channel.receive(rank, message)()
+        return message.tobytes()
+
+    def _check_whole(self) -> None:
+        if self._breakage is not None:
+            raise RankError(f"this group failed earlier, so make a new one: {self._breakage}")
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """Once a message is cut short, the next might be taken for its rest. So there is none."""
+        self._breakage = "it was interrupted"
+        try:
+            yield
+        except RuntimeError as error:
+            self._breakage = f"a rank died, or did not answer within the group's timeout ({error})"
+            raise RankError(self._breakage) from error
+        self._breakage = None
+
+
+class _RankFailed(Exception):
+    """Carries a rank's failure, as it is sent."""
+
+
+class _Reports(Sequence[Any]):
+    """Each rank's value. Equal messages are parsed once, and give the same object."""
+
+    def __init__(self, step: str, messages: Mapping[int, bytes]) -> None:
+        parsed = {message: _unpack(message) for message in set(messages.values())}
+        self._reports = [parsed[message] for message in messages.values()]
+        for report in self._reports:
+            if "error" in report:
+                raise _RankFailed(report)
+        for rank, report in enumerate(self._reports):
+            if report["step"] != step:
+                raise ArgumentError(
+                    f"rank {LEADER} is at {step!r} and rank {rank} at {report['step']!r};"
+                    " every rank of a group must make the same calls in the same order"
+                )
+
+    def __len__(self) -> int:
+        return len(self._reports)
+
+    def __getitem__(self, rank: Any) -> Any:
+        return self._reports[rank]["value"]
+
+
+def _pack(value: Any) -> bytes:
+    return zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1)
+
+
+def _unpack(message: bytes) -> Any:
+    return json.loads(zlib.decompress(message))
+
+
+def _rebuilt(message: str, kind: str = "RankError", problems: Sequence[str] = ()) -> Exception:
+    cls = getattr(_errors, kind)
+    error: Exception = cls(message, problems) if cls is MismatchError else cls(message)
+    return error
+
+
+_lock = threading.Lock()
+_torch_groups: WeakKeyDictionary[Any, dict[str, Group]] = WeakKeyDictionary()
+_jax_groups: dict[tuple[Any, str], Group] = {}
+
+
+def group_of(value: object, *, background: bool = False) -> Group:
+    """Give the group for a `group=` argument. This waits for nobody: its first step connects.
+
+    With `background` it has a channel apart, on which one thread may work beside blocking calls.
+    """
+    name = "tensorstore_py/background" if background else "tensorstore_py/blocking"
+    dist = sys.modules.get("torch.distributed")
+    with _lock:
+        if isinstance(value, str) and value == "jax":
+            return _jax_group(name)
+        if dist is not None and dist.is_available() and isinstance(value, dist.ProcessGroup):
+            groups = _torch_groups.setdefault(value, {})
+            if name not in groups:
+                members = dist.get_process_group_ranks(value)
+                groups[name] = Group(value.rank(), members, GlooChannel(value, name))
+            return groups[name]
+    if dist is not None and isinstance(value, int) and value == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ArgumentError("this rank is not in the group; only its members make the call")
+    raise UnsupportedError(
+        "group= takes a torch ProcessGroup, such as torch.distributed.group.WORLD, or the string"
+        f" 'jax', not {value!r}"
+    )
+
+
+def _jax_group(name: str) -> Group:
+    jax = import_module("jax")
+    client = import_module("jax._src.distributed").global_state.client  # it has no public name
+    if (client, name) not in _jax_groups:
+        rank, size = jax.process_index(), jax.process_count()
+        if client is None and size > 1:
+            raise ArgumentError("group='jax' needs jax.distributed.initialize() to be called first")
+        _jax_groups[client, name] = Group(rank, range(size), JaxChannel(client, rank, name))
+    return _jax_groups[client, name]

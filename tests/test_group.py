@@ -1,0 +1,116 @@
+"""Steps that ranks take together, on real gloo ranks and JAX processes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tensorstore_py as tsp
+from tensorstore_py._distributed.group import group_of
+from tensorstore_py._errors import NotFoundError, RankError
+
+
+def world():
+    import torch.distributed as dist
+
+    return dist.group.WORLD
+
+
+def talk(value=None, background=False):
+    group = group_of(value or world(), background=background)
+    after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    received = np.zeros(3 << 20, np.uint8)
+    group.exchange({after: np.full_like(received, group.rank + 1)}, {before: received})
+    assert (received == before + 1).all()
+    return group.members, group.all_gather("ranks", lambda: [group.rank, background])
+
+
+def test_torch_ranks_talk(ranks):
+    assert ranks.run(3, talk) == [((0, 1, 2), [[0, False], [1, False], [2, False]])] * 3
+
+
+def test_jax_processes_talk(jax_ranks):
+    assert jax_ranks.run(2, talk, "jax") == [((0, 1), [[0, False], [1, False]])] * 2
+
+
+def talk_in_subgroup():
+    import torch.distributed as dist
+
+    return talk(dist.new_group([0, 2]))
+
+
+def test_a_subgroup_needs_no_other_rank(ranks):
+    first, outsider, second = ranks.outcomes(3, talk_in_subgroup)
+    assert first == second == ((0, 2), [[0, False], [1, False]])
+    assert "not in the group" in str(outsider)
+
+
+def talk_on_two_threads():
+    with ThreadPoolExecutor() as pool:
+        behind = pool.submit(lambda: [talk(background=True)[1] for _ in range(5)])
+        return [talk()[1] for _ in range(5)], behind.result()
+
+
+def test_the_background_has_a_channel_apart(ranks):
+    expected = [[[0, False], [1, False]]] * 5, [[[0, True], [1, True]]] * 5
+    assert ranks.run(2, talk_on_two_threads) == [expected] * 2
+
+
+def fail_then_talk(error):
+    group = group_of(world())
+
+    def work():
+        if group.rank == 1:
+            raise error
+
+    with pytest.raises(BaseException) as caught:
+        group.together("work", work)
+    assert group.from_leader("again", lambda: group.rank) == 0
+    return type(caught.value), str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("error", "elsewhere"),
+    [
+        (NotFoundError("gone"), (NotFoundError, "on rank 1: gone")),
+        (tsp.MismatchError("no", ["a"]), (tsp.MismatchError, "on rank 1: no:\n  a")),
+        (ZeroDivisionError("oops"), (RankError, "rank 1 raised ZeroDivisionError: oops")),
+    ],
+)
+def test_an_error_reaches_all_and_leaves_the_group_fit(ranks, error, elsewhere):
+    assert ranks.run(3, fail_then_talk, error) == [elsewhere, (type(error), str(error)), elsewhere]
+
+
+def take_different_steps():
+    group = group_of(world())
+    group.together(["save", "load"][group.rank], lambda: None)
+
+
+def test_ranks_in_different_calls_are_told(ranks):
+    for outcome in ranks.outcomes(2, take_different_steps):
+        assert "rank 0 is at 'save' and rank 1 at 'load'" in str(outcome)
+
+
+def stay_away():
+    from datetime import timedelta
+
+    import torch.distributed as dist
+
+    talk()
+    brief = dist.new_group()
+    brief.set_timeout(timedelta(seconds=0.5))
+    if dist.get_rank() == 0:
+        with pytest.raises(RankError, match="timeout"):
+            group_of(brief).together("work", lambda: None)
+        group_of(brief).together("work", lambda: None)
+
+
+def test_a_rank_that_never_comes_is_an_error_and_ends_the_group(ranks):
+    outcome, _ = ranks.outcomes(2, stay_away)
+    assert isinstance(outcome, RankError)
+    assert "failed earlier" in str(outcome)
+
+
+def test_what_is_no_group_is_refused():
+    with pytest.raises(TypeError, match="takes a torch ProcessGroup"):
+        group_of("torch")
