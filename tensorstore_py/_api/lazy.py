@@ -1,9 +1,9 @@
 """A tensor that is read only when asked, and only as far as it was indexed."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from tensorstore_py._dtypes import Array, DType, Shape
 from tensorstore_py._errors import ArgumentError, UnsupportedError, blaming
 from tensorstore_py._plan import shapes
 from tensorstore_py._plan.indexing import parse_axis
+from tensorstore_py._plan.mesh import DeviceMesh, DimSpecs, Sharding
 from tensorstore_py._plan.view import View
 from tensorstore_py._tree.objects import Frameworks
 from tensorstore_py.plugin import Backend, TensorInfo
 from tensorstore_py.plugin._registry import registry
 
 Axes = int | tuple[int, ...] | None
+# A view of a sharded tensor must not pass for unsharded, or device 0 would be given all of it.
+Layout = Sharding | Literal["lost"] | None
 # A small result, such as a sum, may draw on a large input.
 _LEAST_SAVE_BUDGET = 32 << 20
 
@@ -33,12 +36,15 @@ class LazyTensor:
     threads, and saved.
     """
 
-    __slots__ = ("_backend", "_device", "_reading")
+    __slots__ = ("_backend", "_device", "_layout", "_reading")
 
-    def __init__(self, reading: Reading, backend: str | None, device: Any) -> None:
+    def __init__(
+        self, reading: Reading, backend: str | None, device: Any, layout: Layout = None
+    ) -> None:
         self._reading = reading
         self._backend = backend
         self._device = device
+        self._layout = layout
 
     @property
     def name(self) -> str:
@@ -130,7 +136,8 @@ class LazyTensor:
     def cast(self, dtype: Any) -> "LazyTensor":
         """Convert to a dtype, given by name or as any framework's."""
         with self._blamed():
-            return self._derive(self._reading.cast(targets.cast_dtype(self.dtype, dtype)))
+            reading = self._reading.cast(targets.cast_dtype(self.dtype, dtype))
+        return LazyTensor(reading, self._backend, self._device, self._layout)
 
     def astype(self, dtype: Any) -> "LazyTensor":
         """Cast, under the name that dask calls on whatever it wraps."""
@@ -146,13 +153,46 @@ class LazyTensor:
         if targets.is_dtype(target):
             return self.cast(target)
         backend = choose_backend(self._backend, self._reading.stored)
-        return LazyTensor(self._reading, self._backend, targets.device_for(backend, target))
+        device = targets.device_for(backend, target)
+        return LazyTensor(self._reading, self._backend, device, self._layout)
 
     def cpu(self) -> "LazyTensor":
-        return self if self._device is None else self.to("cpu")
+        """Gather the tensor, and have it realized on the CPU."""
+        return (self if self._device is None else self.to("cpu")).gather()
 
     def cuda(self, device: int | str = 0) -> "LazyTensor":
         return self.to(f"gpu:{device}" if str(device).isdecimal() else device)
+
+    def shard(
+        self, mesh: DeviceMesh, dim_specs: DimSpecs, replicated_axes: Collection[str] | None = None
+    ) -> "LazyTensor":
+        """Lay the tensor over a mesh, in place of any earlier layout. Its shape stays the same.
+
+        Each dimension's spec is None, an axis of the mesh, or a list of axes whose first is major.
+        The other axes hold replicas, and `replicated_axes` names any that must.
+        """
+        with self._blamed():
+            sharding = Sharding.of(mesh, dim_specs, replicated_axes, self.ndim)
+        return LazyTensor(self._reading, self._backend, self._device, sharding)
+
+    with_sharding = shard
+
+    def local(self, shard_idx: int) -> "LazyTensor":
+        """Give the piece that one device of the mesh holds."""
+        with self._blamed():
+            if self._layout == "lost":
+                raise ArgumentError("a view of a sharded tensor has no pieces; shard() the view")
+            box = (self._layout or Sharding.whole(self.ndim)).box(self.shape, shard_idx)
+        return self.gather()[box]
+
+    def shard_shape(self, shard_idx: int = 0) -> Shape:
+        return self.local(shard_idx).shape
+
+    def gather(self) -> "LazyTensor":
+        """Give the whole tensor, on no mesh."""
+        if self._layout is None:
+            return self
+        return LazyTensor(self._reading, self._backend, self._device)
 
     def sum(self, axis: Axes = None, keepdims: bool = False, **numpy_options: Any) -> Any:
         return self._reduced("sum", axis, keepdims, numpy_options)
@@ -178,7 +218,8 @@ class LazyTensor:
         raise UnsupportedError("a lazy tensor has no truth value; realize it, or compare with None")
 
     def __repr__(self) -> str:
-        return f"LazyTensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
+        mesh = f", mesh={self._layout.mesh.name!r}" if isinstance(self._layout, Sharding) else ""
+        return f"LazyTensor({self.name!r}, shape={self.shape}, dtype={self.dtype}{mesh})"
 
     def realize(self, *, concurrency: int | None = None, memory_budget: int | None = None) -> Any:
         """Read the values into a tensor of the chosen framework."""
@@ -222,7 +263,7 @@ class LazyTensor:
             return self._derive(reduced(self._reading, how, axis, keepdims))
 
     def _derive(self, reading: Reading) -> "LazyTensor":
-        return LazyTensor(reading, self._backend, self._device)
+        return LazyTensor(reading, self._backend, self._device, "lost" if self._layout else None)
 
     def _delivery(self) -> Delivery:
         return Delivery(

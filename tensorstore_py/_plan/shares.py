@@ -8,7 +8,7 @@ from tensorstore_py._layout.grid import ceil_div
 
 
 def share(length: int, rank: int, world_size: int, *, uneven: bool) -> slice:
-    world_size, rank = _integer(world_size, "world_size"), _integer(rank, "rank")
+    world_size, rank = integer(world_size, "world_size"), integer(rank, "rank")
     if world_size < 1:
         raise ArgumentError(f"world_size must be at least 1, not {world_size}")
     if not 0 <= rank < world_size:
@@ -22,7 +22,7 @@ def share(length: int, rank: int, world_size: int, *, uneven: bool) -> slice:
     return slice(min(rank * size, length), min((rank + 1) * size, length))
 
 
-def _integer(value: Any, name: str) -> int:
+def integer(value: Any, name: str) -> int:
     try:
         return operator.index(value)
     except TypeError:
