@@ -118,7 +118,7 @@ def test_a_view_can_be_sharded_and_a_piece_can_be_viewed(lazy):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda t: t[1:], lambda t: t.transpose(0, 1).cast("f8"), lambda t: t.flatten().sum()],
+    [lambda t: t[1:], lambda t: t.transpose(0, 1).cast("float64"), lambda t: t.flatten().sum()],
 )
 def test_a_view_of_a_sharded_tensor_never_passes_for_a_piece(lazy, change):
     view = change(lazy.shard(SQUARE, ["x", "y"]))
