@@ -21,6 +21,7 @@ from tensorstore_py._tree import encoding
 from tensorstore_py._tree.flatten import Flattener, Leaf, plain
 from tensorstore_py._tree.nodes import Path
 from tensorstore_py.plugin import Location
+from tensorstore_py.plugin._limits import TENSORS
 from tensorstore_py.plugin._source import Version
 
 
@@ -95,6 +96,7 @@ class Draft:
 
     def plan(self, leaves: Mapping[str, Leaf]) -> list[ArrayWriter]:
         """Make the tensors part of the version, and give what will write them."""
+        TENSORS.check(len(self._tensors) + len(leaves))
         writers = []
         for key, leaf in leaves.items():
             array, codec = self.options.array_for(leaf)

@@ -1,6 +1,5 @@
 """The keywords of a save, and how they become a stored array for each tensor."""
 
-import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
@@ -9,7 +8,7 @@ from tensorstore_py._api.opening import StorageOptions
 from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine.scheduler import positive
 from tensorstore_py._errors import ArgumentError, blaming
-from tensorstore_py._layout.arrays import MAX_TILE_BYTES, Compression, StoredArray
+from tensorstore_py._layout.arrays import Compression, StoredArray, check_limits
 from tensorstore_py._plan.tiling import choose_grid
 from tensorstore_py._tree.flatten import Leaf
 from tensorstore_py._tree.markers import CodecChoice, Compress
@@ -73,8 +72,7 @@ class ArrayOptions:
             wish = _first_match(self._compressions, leaf)
             choice = leaf.compression if wish is None else leaf.compression.refined(wish)
             grid = choose_grid(info.shape, info.dtype.itemsize, self._tile_for(leaf))
-            if math.prod(grid.tile) * info.dtype.itemsize > MAX_TILE_BYTES:
-                raise ArgumentError(f"tiles of shape {grid.tile} exceed {MAX_TILE_BYTES} bytes")
+            check_limits(grid, info.dtype)
             codec, compression = choice.codec, None
             if codec.zarr_name is not None:
                 configuration = codec.configure(choice.effective_level, info.dtype)

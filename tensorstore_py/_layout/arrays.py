@@ -10,9 +10,7 @@ from tensorstore_py import _dtypes
 from tensorstore_py._dtypes import DType
 from tensorstore_py._layout.documents import OURS, natural, zarr_node
 from tensorstore_py._layout.grid import Grid
-
-MAX_TILE_BYTES = 1 << 30
-MAX_TILES_PER_SHARD = 1 << 20
+from tensorstore_py.plugin import _limits
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC32C = {"name": "crc32c"}
@@ -41,6 +39,15 @@ class StoredArray:
     @property
     def nbytes(self) -> int:
         return math.prod(self.grid.shape) * self.dtype.itemsize
+
+
+def check_limits(grid: Grid, dtype: DType) -> None:
+    _limits.DIMENSIONS.check(len(grid.shape))
+    # numpy refuses vast sides even beside a side of zero.
+    _limits.TENSOR_BYTES.check(math.prod(filter(None, grid.shape)) * dtype.itemsize)
+    _limits.TILE_BYTES.check(math.prod(grid.tile) * dtype.itemsize)
+    _limits.TILES_PER_SHARD.check(math.prod(grid.tiles_per_shard))
+    _limits.SHARDS.check(math.prod(grid.shard_counts))
 
 
 def to_node(array: StoredArray) -> dict[str, Any]:
@@ -89,8 +96,7 @@ def from_node(node: dict[str, Any]) -> StoredArray:
     )
     if len(grid.shape) != len(tile) or sorted(grid.order) != list(range(len(tile))):
         raise ValueError("an array's shape, tiles and tile order disagree")
-    if array.tile_bytes > MAX_TILE_BYTES or math.prod(grid.tiles_per_shard) > MAX_TILES_PER_SHARD:
-        raise ValueError("an array's tiles are too large or too many")
+    check_limits(grid, array.dtype)
     if any(node[key] != value for key, value in to_node(array).items() if key != "attributes"):
         raise ValueError("an array's metadata is not of the form that this format allows")
     return array
@@ -109,7 +115,10 @@ def from_nodes(nodes: Iterable[dict[str, Any]]) -> Iterator[StoredArray]:
 
 
 def _identity(node: dict[str, Any]) -> int:
-    return int.from_bytes(bytes.fromhex(node["attributes"][OURS]["identity"])[:8])
+    digits = node["attributes"][OURS]["identity"]
+    if len(identity := bytes.fromhex(digits)) != 8:
+        raise ValueError(f"{digits!r} is not an array's identity")
+    return int.from_bytes(identity)
 
 
 @cache

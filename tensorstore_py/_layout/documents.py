@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fastcrc.crc32 import iscsi as crc32c
 
 from tensorstore_py._errors import CorruptError, TensorStoreError, UnsupportedError, add_context
+from tensorstore_py.plugin._limits import DOCUMENT_BYTES
 
 FORMAT_VERSION = 1
 DOCUMENT_NAME = "zarr.json"
@@ -46,6 +47,7 @@ def seal(node: dict[str, Any]) -> bytes:
     """Serialise a node from `zarr_node`, led by the checksum of all that follows it."""
     body = _ENCODER.encode(node).encode()
     rest = b'",' + body.removeprefix(_BODY_START)
+    DOCUMENT_BYTES.check(_SEAL_END + len(rest))
     return b"%s%08x%s" % (_SEAL_START, crc32c(rest), rest)
 
 

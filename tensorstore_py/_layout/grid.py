@@ -59,6 +59,10 @@ class Grid:
         return tuple(map(ceil_div, self.shape, self.tile))
 
     @cached_property
+    def shard_counts(self) -> Shape:
+        return tuple(map(ceil_div, self.shape, self.shard_shape))
+
+    @cached_property
     def tile_number_strides(self) -> Shape:
         """Tiles are numbered across the whole array, in row-major order."""
         return strides(self.tile_counts, tuple(range(len(self.shape))))
@@ -74,8 +78,9 @@ class Grid:
         return Shard(position, first, counts, strides(counts, self.order))
 
     def shards(self) -> Iterator[Shard]:
-        counts = map(ceil_div, self.shape, self.shard_shape)
-        return map(self.shard, itertools.product(*map(range, counts)))
+        if not all(self.shape):  # `product` would list the other axes, however long
+            return iter(())
+        return map(self.shard, itertools.product(*map(range, self.shard_counts)))
 
     def box(self, shard: Shard) -> tuple[slice, ...]:
         """Give the elements of the array that a shard holds."""

@@ -1,5 +1,6 @@
 """A version's document: its tree, its tensors, and a copy of every array's metadata."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,6 +8,9 @@ from tensorstore_py._layout import arrays
 from tensorstore_py._layout.arrays import StoredArray
 from tensorstore_py._layout.documents import Document, optional_text, seal, zarr_node
 from tensorstore_py._layout.root import VersionEntry
+from tensorstore_py.plugin._limits import TENSORS
+
+_ARRAY_NAME = re.compile(r"\w[\w.~-]*", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,10 @@ class Manifest:
     @classmethod
     def from_document(cls, document: Document) -> Self:
         ours, nodes = document.ours, document.node["consolidated_metadata"]["metadata"]
+        TENSORS.check(len(ours["tensors"]))
+        for name in ours["tensors"]:
+            if not _ARRAY_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} is not the name of a folder inside the version")
         parsed = arrays.from_nodes(nodes[name] for name in ours["tensors"])
         tensors = {
             name: StoredTensor(

@@ -7,10 +7,9 @@ from typing import Any
 from tensorstore_py._dtypes import stored_name
 from tensorstore_py._errors import ArgumentError, UnsupportedError
 from tensorstore_py.plugin import TensorInfo
+from tensorstore_py.plugin._limits import SAFETENSORS_HEADER_BYTES
 
 METADATA_KEY = "__metadata__"
-MAX_HEADER_BYTES = 100_000_000
-"""The safetensors library opens no file with a longer header."""
 
 _ALIGNMENT = 8
 # F4, F6_E2M3 and F6_E3M2 are left out: they are packed, and our elements take whole bytes.
@@ -64,11 +63,7 @@ def encode_header(
         around = error.object[max(error.start - 20, 0) : error.end + 20]
         raise ArgumentError(f"safetensors holds only valid Unicode, not {around!r}") from None
     text += b" " * (-len(text) % _ALIGNMENT)
-    if len(text) > MAX_HEADER_BYTES:
-        raise ArgumentError(
-            f"the names and metadata take {len(text)} bytes, and a safetensors file holds at most"
-            f" {MAX_HEADER_BYTES} of those"
-        )
+    SAFETENSORS_HEADER_BYTES.check(len(text))
     return len(text).to_bytes(8, "little") + text, order
 
 

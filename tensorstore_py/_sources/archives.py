@@ -12,12 +12,13 @@ import numpy as np
 
 from tensorstore_py._dtypes import DType, Shape, boxed
 from tensorstore_py._engine.scheduler import Limits, run_tasks
-from tensorstore_py._errors import CorruptError, UnsupportedError
+from tensorstore_py._errors import CorruptError, UnsupportedError, blaming
 from tensorstore_py._plan.strided import plan_pieces
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor, plan_raw
 from tensorstore_py._transports.zip import Member, Window, as_damage
 from tensorstore_py.plugin import Location, Probe, ReadRequest, Task
+from tensorstore_py.plugin._limits import DOCUMENT_BYTES, Limit
 
 _T = TypeVar("_T")
 _SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")  # of a member, and of an archive without any
@@ -51,8 +52,10 @@ class Archive:
     def size(self, name: str) -> int:
         return self.members[name].entry.file_size
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, limit: Limit = DOCUMENT_BYTES) -> bytes:
         """Give a whole member, checked against its CRC."""
+        with blaming(f"cannot read {name} in {self.file.url}"):
+            limit.check(self.size(name))
         unpacker = Unpacker(self.members[name])
         data = unpacker.read(self.size(name))
         unpacker.finish()
@@ -76,8 +79,11 @@ class Archive:
         member = self.members[name]
         if member.is_stored:
             start = member.offset() + offset
-            return RawTensor(self.file, start, shape, dtype, strides, member.witness)
+            return RawTensor(self.file, start, shape, dtype, strides, member)
         return PackedTensor(self, name, offset, shape, dtype, strides)
+
+    def was_unpacked(self, name: str) -> bool:
+        return name in self._checked
 
     def unpack(self, name: str, work: Callable[["Unpacker"], None]) -> None:
         """Let `work` read a compressed member.
@@ -163,6 +169,10 @@ class PackedTensor:
     shape: Shape
     dtype: DType
     strides: Shape
+
+    @property
+    def was_checksummed(self) -> bool:
+        return self.archive.was_unpacked(self.member)
 
     def task(self, requests: Sequence[ReadRequest]) -> Task:
         work = partial(self._read, requests)

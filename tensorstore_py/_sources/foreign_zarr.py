@@ -9,12 +9,13 @@ from typing import Any
 
 from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine.scheduler import Limits, run_tasks
-from tensorstore_py._errors import CorruptError, MissingDependencyError, UnsupportedError
+from tensorstore_py._errors import CorruptError, MissingDependencyError, UnsupportedError, blaming
 from tensorstore_py._layout.documents import DOCUMENT_NAME, is_foreign, parsing
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.native import NativeFormat
-from tensorstore_py._tree.nodes import MAX_DEPTH, map_tensors
+from tensorstore_py._tree.nodes import map_tensors
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorRef
+from tensorstore_py.plugin._limits import TREE_DEPTH
 from tensorstore_py.plugin._probe import WEB_PAGE
 
 _V2_DOCUMENTS = {".zarray": "array", ".zgroup": "group"}
@@ -89,8 +90,8 @@ def _consolidated_paths(probe: Probe, node: dict[str, Any]) -> list[str]:
 
 def _open_group(probe: Probe, node: dict[str, Any], paths: list[str], depth: int) -> Source:
     location = probe.location
-    if depth > MAX_DEPTH:
-        raise CorruptError(f"{location.url} is nested more than {MAX_DEPTH} groups deep")
+    with blaming(f"cannot open {location.url}"):
+        TREE_DEPTH.check(depth)
     # Consolidated metadata may be stale, so it only adds names; each node speaks for itself.
     paths = [*paths, *_consolidated_paths(probe, node)]
     promised = {path.partition("/")[0] for path in paths}
@@ -150,6 +151,10 @@ class ZarrGroup(Source):
     def check(self, key: str) -> None:
         member, rest = self._holder(key)
         member.check(rest)
+
+    def was_checksummed(self, key: str) -> bool:
+        member, rest = self._holder(key)
+        return member.was_checksummed(rest)
 
     def chunks(self, key: str) -> Shape | None:
         member, rest = self._holder(key)

@@ -60,6 +60,10 @@ class MergedSource(Source):
         part, its_key = self._origins[key]
         part.check(its_key)
 
+    def was_checksummed(self, key: str) -> bool:
+        part, its_key = self._origins[key]
+        return part.was_checksummed(its_key)
+
     def chunks(self, key: str) -> Shape | None:
         part, its_key = self._origins[key]
         return part.chunks(its_key)

@@ -20,8 +20,7 @@ from tensorstore_py._sources.archives import (
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor, dense_strides
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorInfo, TensorRef
-
-_MAX_OTHER_BYTES = 16 << 20
+from tensorstore_py.plugin._limits import NPZ_OTHER_BYTES
 
 _Entry = RawTensor | PackedTensor | TensorInfo
 """A bare `TensorInfo` describes an array that is no tensor."""
@@ -120,9 +119,7 @@ def _entry(archive: Archive, name: str) -> _Entry | bytes:
             stream.seek(0)
         header = _read_header(stream, subject)
         return header.entry(stream.position, partial(archive.tensor, name))
-    if archive.size(name) > _MAX_OTHER_BYTES:
-        raise UnsupportedError(f"{subject} is no array, and too large to load as plain bytes")
-    return archive.read(name)
+    return archive.read(name, NPZ_OTHER_BYTES)
 
 
 class NumpySource(Source):
@@ -152,6 +149,9 @@ class NumpySource(Source):
             subject = f"{key!r} of {self.url}" if key else self.url
             remedy = "; leave it out with select=" if key else ""
             raise UnsupportedError(f"{subject} is no tensor: it holds {held}{remedy}")
+
+    def was_checksummed(self, key: str) -> bool:
+        return key in self._placed and self._placed[key].was_checksummed
 
     def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
         for request in requests:

@@ -131,6 +131,9 @@ class PthSource(Source):
     def tree(self) -> Any:
         return self._tree
 
+    def was_checksummed(self, key: str) -> bool:
+        return self._placed[key].was_checksummed
+
     def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
         yield from plan_members(
             self._placed, [request for request in requests if request.key not in self._deferred]

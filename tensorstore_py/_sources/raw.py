@@ -1,6 +1,6 @@
 """Tensors that lie in a file as they would in memory: safetensors, npy, torch's storages."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,8 +11,8 @@ from tensorstore_py._errors import CorruptError
 from tensorstore_py._layout.grid import strides as grid_strides
 from tensorstore_py._plan.strided import Piece, plan_pieces
 from tensorstore_py._sources.files import SourceFile
+from tensorstore_py._transports.zip import Member
 from tensorstore_py.plugin import ReadRequest, Task
-from tensorstore_py.plugin._transport import Bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +24,8 @@ class RawTensor:
     """In the byte order of the file."""
     strides: Shape
     """In bytes, none negative."""
-    witness: Callable[[int, Bytes], None] | None = None
-    """Is shown each range that is read, with its position in the file, and may refuse it."""
+    member: Member | None = None
+    """The member of a zip archive that holds it, whose CRC each range read counts towards."""
 
     def __post_init__(self) -> None:
         sides = list(zip(self.shape, self.strides, strict=True))
@@ -34,6 +34,10 @@ class RawTensor:
             raise CorruptError(f"{self.file.url} gives a tensor a negative offset, side or stride")
         if all(self.shape):
             self.file.check_reaches(end)
+
+    @property
+    def was_checksummed(self) -> bool:
+        return self.member is not None and self.member.was_checked
 
     def tasks(self, request: ReadRequest) -> Iterator[Task]:
         store, is_mapped = self.file.location.store, self.file.is_mapped
@@ -53,8 +57,8 @@ class RawTensor:
         )
         part = ReadRequest(request.key, selection, boxed(request.out, piece.part))
         data = self.file.read(self.offset + piece.start, self.offset + piece.stop)
-        if self.witness:
-            self.witness(self.offset + piece.start, data)
+        if self.member:
+            self.member.witness(self.offset + piece.start, data)
         shape = [side.stop - side.start for side in part.box]
         part.fill(np.ndarray(shape, self.dtype, data, 0, self.strides))
 

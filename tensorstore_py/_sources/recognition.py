@@ -5,8 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tensorstore_py._engine.scheduler import Limits, run_tasks
-from tensorstore_py._errors import CorruptError, NotFoundError, TensorStoreError, UnsupportedError
+from tensorstore_py._errors import (
+    CorruptError,
+    NotFoundError,
+    TensorStoreError,
+    UnsupportedError,
+    blaming,
+)
 from tensorstore_py.plugin import Probe, Source, Task
+from tensorstore_py.plugin._limits import TENSORS
 from tensorstore_py.plugin._probe import WEB_PAGE
 from tensorstore_py.plugin._registry import registry
 
@@ -20,6 +27,8 @@ def recognise(probe: Probe) -> Source:
     """Open what is at the probe's location, in whichever format it is."""
     for format_ in registry().formats:
         if (source := format_.open(probe)) is not None:
+            with blaming(f"cannot open {source.url}"):
+                TENSORS.check(len(source.tensors))
             return source
     raise _diagnose(probe)
 

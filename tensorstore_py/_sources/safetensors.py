@@ -8,14 +8,14 @@ from typing import Any
 
 from tensorstore_py._dtypes import DTYPES
 from tensorstore_py._errors import CorruptError, UnsupportedError
-from tensorstore_py._layout.safetensors import DTYPE_NAMES, MAX_HEADER_BYTES, METADATA_KEY
+from tensorstore_py._layout.safetensors import DTYPE_NAMES, METADATA_KEY
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor, dense_strides, plan_raw
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorInfo
+from tensorstore_py.plugin._limits import SAFETENSORS_HEADER_BYTES, TENSOR_BYTES
 
 _LENGTH_BYTES = 8
 _MAX_NDIM = 64  # numpy's
-_MAX_BYTES = 2**63 - 1
 _HEADER_START = re.compile(rb'\s*\{\s*(["}]|\Z)')
 
 
@@ -68,8 +68,8 @@ def _damaged(file: SourceFile, reason: str) -> CorruptError:
 def _read_header(file: SourceFile) -> tuple[dict[str, Any], int]:
     """Give the header, and where the tensors start."""
     length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
-    if length > MAX_HEADER_BYTES:
-        raise _damaged(file, f"its header claims {length} bytes, over {MAX_HEADER_BYTES}")
+    if length > (most := SAFETENSORS_HEADER_BYTES.most):
+        raise _damaged(file, f"its header claims {length} bytes, over {most}")
     data = bytes(file.read(_LENGTH_BYTES, _LENGTH_BYTES + length))
     try:
         header = json.loads(data.decode(), object_pairs_hook=without_repeats)
@@ -112,7 +112,7 @@ def _info(name: str, entry: object, file: SourceFile) -> TensorInfo:
                     f" are {', '.join(DTYPE_NAMES)}"
                 )
             info = TensorInfo(tuple(shape), DTYPES[DTYPE_NAMES[dtype]])
-            if math.prod(filter(None, shape)) * info.dtype.itemsize > _MAX_BYTES:
+            if math.prod(filter(None, shape)) * info.dtype.itemsize > TENSOR_BYTES.most:
                 raise _damaged(file, f"tensor {name!r} has the impossible shape {shape}")
             if stop - start != info.nbytes:
                 raise _damaged(

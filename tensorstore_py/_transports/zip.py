@@ -98,6 +98,11 @@ class Member:
                 f"{self.entry.filename} in {self.archive.url} is damaged: it fails its CRC"
             )
 
+    @property
+    def was_checked(self) -> bool:
+        """Whether a stored member has a CRC, and enough was read to compare it."""
+        return self._tally is not None and self._tally.is_complete
+
     def offset(self) -> int:
         """Give where the member's data starts in the archive."""
         if self._offset is None:

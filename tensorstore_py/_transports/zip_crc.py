@@ -42,7 +42,11 @@ class CrcTally:
                 if low < high:
                     crc ^= _shifted(crc32(view[low - start : high - start]), self._size - high)
             self._crc, self._edges[first:last] = crc, opening + closing
-            return self._edges != [0, self._size] or crc == self._expected
+            return not self.is_complete or crc == self._expected
+
+    @property
+    def is_complete(self) -> bool:
+        return self._edges == [0, self._size]
 
     def _lock(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())

@@ -17,14 +17,16 @@ from tensorstore_py._errors import (
     StorageError,
     TensorStoreError,
     UnsupportedError,
+    blaming,
 )
+from tensorstore_py.plugin._limits import DOCUMENT_BYTES
 from tensorstore_py.plugin._registry import registry
 from tensorstore_py.plugin._secrets import redact, scrub
 from tensorstore_py.plugin._transport import Bytes, Store
 
 _T = TypeVar("_T")
 
-MAX_DOCUMENT_BYTES = 1 << 30
+_USUAL_DOCUMENT_BYTES = 64 << 20
 
 # Storage clients import this, which fails once the main thread has ended: too soon for a
 # first save from `atexit`.
@@ -197,11 +199,11 @@ class Location:
 
     def read_document(self) -> bytes:
         """Give a whole metadata file."""
-        data = self.read_at_most(MAX_DOCUMENT_BYTES + 1)
-        if len(data) > MAX_DOCUMENT_BYTES:
-            raise CorruptError(
-                f"{self.url} is over {MAX_DOCUMENT_BYTES} bytes: too large to be metadata"
-            )
+        data = self.read_at_most(_USUAL_DOCUMENT_BYTES)
+        if len(data) == _USUAL_DOCUMENT_BYTES:  # ask first, so that a refusal is quick
+            with blaming(f"cannot open {self.url}"):
+                DOCUMENT_BYTES.check(self.size())
+            data = self.read_at_most(DOCUMENT_BYTES.most)
         return bytes(data)
 
     def size(self) -> int:

@@ -99,6 +99,10 @@ class Source(ABC):
         """Raise, without I/O, if the tensor cannot be read here, as when a codec is missing."""
         return
 
+    def was_checksummed(self, key: str) -> bool:
+        """Whether a checksum vouched for the tensor. `verify` asks once it has read them all."""
+        return False
+
     @property
     def concurrency(self) -> int:
         """How many of its tasks are worth running at once."""
