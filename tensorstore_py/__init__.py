@@ -1,20 +1,23 @@
 """Save trees of tensors as Zarr v3 on any filesystem, and read back just the part you want."""
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from tensorstore_py._api.checkpoint import Checkpoint, open  # noqa: A004
 from tensorstore_py._api.convert import convert
-from tensorstore_py._api.history import history
 from tensorstore_py._api.lazy import LazyTensor, is_tensor, realize_all, to_numpy_all
 from tensorstore_py._api.load import load
 from tensorstore_py._api.load_into import LoadReport, load_into
-from tensorstore_py._api.save import save
+from tensorstore_py._api.repair import repair
+from tensorstore_py._api.save import save, save_async
 from tensorstore_py._api.saver import CompressionAlgo, TensorLoader, TensorSaver
 from tensorstore_py._api.sharing import Backend, prepare_tensors_to_dict
 from tensorstore_py._api.storable import Storable
+from tensorstore_py._api.upkeep import gc, history, remove
 from tensorstore_py._api.varbuilder.builder import ShardedSafeTensors, VarBuilder
 from tensorstore_py._api.varbuilder.hints import Init, Shard
 from tensorstore_py._api.varbuilder.varmap import VarMap
+from tensorstore_py._api.verify import VerifyReport, verify
 from tensorstore_py._api.writer import writer
 from tensorstore_py._api.zarr_dtypes import register_zarr_dtypes
 from tensorstore_py._errors import (
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
 else:  # pydantic is slow to import. Type checkers must not see this, or they would allow any name.
 
     def __getattr__(name):
+        if name == "dcp":  # which imports torch
+            return _import_module(f"{__name__}.dcp")
         if name != "TensorShare":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from tensorstore_py._api.tensorshare import TensorShare  # noqa: PLC0415
@@ -68,9 +73,11 @@ __all__ = [
     "TensorStoreError",
     "VarBuilder",
     "VarMap",
+    "VerifyReport",
     "Version",
     "VersionReplacedError",
     "convert",
+    "gc",
     "history",
     "is_tensor",
     "load",
@@ -79,7 +86,11 @@ __all__ = [
     "prepare_tensors_to_dict",
     "realize_all",
     "register_zarr_dtypes",
+    "remove",
+    "repair",
     "save",
+    "save_async",
     "to_numpy_all",
+    "verify",
     "writer",
 ]

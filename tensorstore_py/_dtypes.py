@@ -13,6 +13,8 @@ from tensorstore_py._errors import ArgumentError, UnsupportedError, suggest
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+Box: TypeAlias = tuple[slice, ...]
+"""A start and a stop on every axis."""
 
 _NUMPY_NAMES = (
     "bool",
@@ -132,6 +134,22 @@ def boxed(array: Array, box: Iterable[slice]) -> Array:
     """View a box of `array`. Unlike plain indexing, this keeps a 0-d array an array."""
     index: Any = (*box, ...)
     return np.asarray(array[index])
+
+
+def whole_box(shape: Shape) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(side.stop - side.start for side in box)
+
+
+def box_within(inner: Box, outer: Box) -> Box | None:
+    """Give `inner` as counted from the corner of `outer`, or None unless it lies inside."""
+    sides = list(zip(inner, outer, strict=True))
+    if any(side.start < bounds.start or side.stop > bounds.stop for side, bounds in sides):
+        return None
+    return tuple(slice(side.start - at.start, side.stop - at.start) for side, at in sides)
 
 
 def same_bits(left: Array, right: Array) -> bool:

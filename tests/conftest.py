@@ -98,3 +98,8 @@ def counted_s3(s3, s3_proxy, on_s3):
 def place(request):
     """An empty place on each filesystem that can be written."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("tensorstore_py.plugin._retries._FIRST_PAUSE", 0.0001)

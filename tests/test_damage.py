@@ -64,6 +64,7 @@ def test_each_kind_of_damage_to_each_object(place, compression):
         tensor = name.split("/")[1] if name.count("/") == 2 else None
         for content in damaged_forms(original):
             with holding(file, content):
+                assert any(name in problem for problem in place.verify().problems)
                 in_unread_index = compression == "none" and content == flipped(original, 0)
                 if tensor is None:
                     assert_corrupt(place.load, name)
@@ -79,6 +80,7 @@ def test_a_flip_in_any_byte_of_a_shard(in_memory, codec):
     lazy, original = in_memory.open()["layer.w"], file.read()
     for at in range(len(original)):
         file.write(flipped(original, at))
+        assert not in_memory.verify().ok
         if codec == "none" and at < INDEX_BYTES:
             assert_same(lazy.numpy(), TREE["layer"]["w"])
         else:

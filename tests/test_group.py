@@ -17,12 +17,12 @@ def world():
 
 
 def talk(value=None, background=False):
-    group = group_of(value or world(), background=background)
+    group = group_of(value or world(), "background" if background else "blocking")
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     received = np.zeros(3 << 20, np.uint8)
-    group.exchange({after: np.full_like(received, group.rank + 1)}, {before: received})
+    group.exchange([(after, np.full_like(received, group.rank + 1))], {before: received})
     assert (received == before + 1).all()
-    return group.members, group.all_gather("ranks", lambda: [group.rank, background])
+    return group.members, group.decide("ranks", lambda: [group.rank, background], list)
 
 
 def test_torch_ranks_talk(ranks):

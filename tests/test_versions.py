@@ -1,11 +1,10 @@
 """Slots, rotations, and a commit that survives races and failures."""
 
 import errno
-import multiprocessing
 import os
 import signal
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,25 +13,12 @@ import pytest
 
 import tensorstore_py as tsp
 from tensorstore_py.plugin import Location
+from tensorstore_py.testing import FaultyTransport
 from tests.support.proxy import proxy_to
+from tests.support.states import assert_no_leftovers, light_processes, state, steps
 from tests.support.values import assert_same
 
-
-def state(step):
-    return {"w": np.full((64, 96), step, np.float32), "b": np.full(3, step), "step": step}
-
-
-def steps(place):
-    """Give the step of each kept version, oldest first, checking that each is whole."""
-    trees = [place.at(version.url).load() for version in place.history()]
-    for tree in trees:
-        assert_same(tree, state(tree["step"]))
-    return [tree["step"] for tree in trees]
-
-
-def assert_no_leftovers(place):
-    kept = {version.url.rpartition("/")[2] for version in place.history()}
-    assert {name.partition("/")[0] for name in place.files()} == {"zarr.json", *kept}
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 @pytest.fixture
@@ -185,20 +171,6 @@ def test_one_racer_wins_a_slot_that_may_not_be_overwritten(place):
     assert steps(place) == winners
 
 
-def save_several(place, first):
-    for step in range(first, first + 4):
-        place.save(state(step), tag=str(step), durable=False)
-
-
-@pytest.mark.parametrize("where", ["on_disk", "on_s3", "on_gcs"])
-def test_racing_processes_lose_no_commit(request, where):
-    place = request.getfixturevalue(where)
-    with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
-        list(pool.map(save_several, [place] * 3, [0, 4, 8]))
-    assert sorted(steps(place)) == list(range(12))
-    assert_no_leftovers(place)
-
-
 def test_the_loser_of_a_swap_builds_on_the_winner(place, once):
     place.save(state(0))
     once("swap", "zarr.json", lambda swap: (place.save(state(1), tag="rival"), swap())[1])
@@ -306,17 +278,21 @@ def test_a_failed_save_leaves_the_old_version_and_nothing_else(place, monkeypatc
     assert place.snapshot() == before
 
 
-@pytest.mark.parametrize("where", ["on_disk", "on_s3", "on_gcs"])
-@pytest.mark.parametrize(("method", "left"), [("write", 0), ("swap", 0), ("delete_folder", 1)])
-def test_a_killed_save_leaves_a_whole_version(request, once, where, method, left):
-    place = request.getfixturevalue(where)
-    place.save(state(0))
+def save_and_die(place, method):
+    def die(call):
+        if call.method == method:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    def save_and_die():
-        once(method, "", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    with FaultyTransport(before=die):
         place.save(state(1))
 
-    child = multiprocessing.get_context("fork").Process(target=save_and_die)
+
+@pytest.mark.parametrize("where", ["on_disk", "on_s3", "on_gcs"])
+@pytest.mark.parametrize(("method", "left"), [("write", 0), ("swap", 0), ("delete_folder", 1)])
+def test_a_killed_save_leaves_a_whole_version(request, where, method, left):
+    place = request.getfixturevalue(where)
+    place.save(state(0))
+    child = light_processes().Process(target=save_and_die, args=(place, method))
     child.start()
     child.join()
     assert child.exitcode == -signal.SIGKILL

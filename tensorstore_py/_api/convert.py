@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 from tensorstore_py import _dtypes
@@ -9,12 +10,14 @@ from tensorstore_py._api import export, matching
 from tensorstore_py._api.draft import Draft, stored_metadata
 from tensorstore_py._api.lazy import LAZY, LazyTensor
 from tensorstore_py._api.opening import Readable, StorageOptions, Url, open_source, restarting
+from tensorstore_py._api.progress import Progress, meter_for
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._api.save_options import ArrayOptions, ChunksOption, CompressionOption
 from tensorstore_py._dtypes import DType, parse_float
 from tensorstore_py._engine.commit import Policy
 from tensorstore_py._engine.scheduler import Limits, positive
 from tensorstore_py._errors import AccessError, ArgumentError, UnsupportedError, blaming
+from tensorstore_py._plan.arranging import PackOption
 from tensorstore_py._tree import encoding, selection
 from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.flatten import Leaf
@@ -28,6 +31,7 @@ _ONLY_READ = (".pt", ".pth", ".bin", ".npy", ".json")
 _TAKEN_BY = {
     "compression": (_OURS, _NPZ),
     "chunks": (_OURS,),
+    "pack": (_OURS,),
     "dst_tag": (_OURS,),
     "max_shard_size": (_SPLIT,),
 }
@@ -46,11 +50,13 @@ def convert(
     metadata: Mapping[str, Any] | None = None,
     compression: CompressionOption = None,
     chunks: ChunksOption = None,
+    pack: PackOption | None = None,
     max_shard_size: int | None = None,
     tag: str | None = None,
     dst_tag: str | None = None,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
+    progress: Progress = None,
     concurrency: int | None = None,
     memory_budget: int | None = None,
 ) -> Version | None:
@@ -67,30 +73,43 @@ def convert(
         metadata: Replaces the source's metadata.
         compression: As for `save`. npz takes "zlib", with or without a level.
         chunks: As for `save`.
+        pack: As for `save`.
         max_shard_size: The most bytes of tensors in each file of a split; by default 5 GB.
         tag: The version to read; by default the newest.
         dst_tag: The slot to save to.
         storage_options: Passed to the filesystem of `src`.
         dst_storage_options: Passed to the filesystem of `dst`.
+        progress: True for a bar, or a function of the bytes done and the bytes in all.
         concurrency: The most requests in flight.
         memory_budget: The most bytes of tensors to hold.
     """
     target = Location.of(dst, dst_storage_options)
     kind = _kind_of(target)
     _check_keywords(
-        kind, compression=compression, chunks=chunks, dst_tag=dst_tag, max_shard_size=max_shard_size
+        kind,
+        compression=compression,
+        chunks=chunks,
+        pack=pack,
+        dst_tag=dst_tag,
+        max_shard_size=max_shard_size,
     )
     shard_size = positive(max_shard_size, "max_shard_size") or _DEFAULT_SHARD_SIZE
-    options, cast = ArrayOptions(compression, chunks), parse_float(dtype)
+    options, cast = (
+        ArrayOptions(compression, chunks, "auto" if pack is None else pack),
+        parse_float(dtype),
+    )
     source = restarting(lambda: open_source(src, storage_options, tag))
     tree = source.tree() if select is None else selection.select(source.tree(), select)
     tree = matching.descend(tree, prefix, source.url).value
     notes = dict(source.metadata) if metadata is None else stored_metadata(metadata)
     limits = Limits.of(
-        concurrency, memory_budget, max(source.concurrency, target.store.concurrency)
+        concurrency,
+        memory_budget,
+        max(source.concurrency, target.store.concurrency),
+        meter_for(progress, "converting"),
     )
 
-    with blaming(f"cannot convert {source.url} to {kind}"):
+    with closing(limits.meter), blaming(f"cannot convert {source.url} to {kind}"):
         if tensors_only:
             tree = {name: ref for name, (_, ref) in _by_name(tree).items()}
         if kind == _OURS:
@@ -101,6 +120,7 @@ def convert(
         readings = {
             name: _reading(source, ref, path, cast) for name, (path, ref) in _by_name(tree).items()
         }
+        limits.meter.expect(sum(reading.stored_nbytes for reading in readings.values()))
         if kind == _NPZ:
             _refuse_metadata([key for key in notes if key != _FRAMEWORK_KEY], "no metadata")
             export.write_npz(target, readings, _deflate_level(compression, options), limits)
@@ -110,6 +130,7 @@ def convert(
         else:
             notes = _safetensors_metadata(notes, readings)
             export.write_safetensors(target, readings, notes, limits)
+        limits.meter.catch_up()
     return None
 
 
@@ -209,6 +230,7 @@ def _safetensors_metadata(notes: dict[Any, Any], readings: export.Readings) -> d
 
 def _deflate_level(compression: CompressionOption, options: ArrayOptions) -> int | None:
     choice = options.default_compression
-    if isinstance(compression, Mapping) or choice.codec.name not in ("none", "zlib", "gzip"):
+    is_deflate = choice.codec.name in ("none", "zlib", "gzip") and not choice.is_automatic
+    if isinstance(compression, Mapping) or not is_deflate:
         raise ArgumentError(f"it takes compression='zlib' or none, not {compression!r}")
     return None if choice.codec.name == "none" else choice.effective_level

@@ -1,15 +1,18 @@
 """Delivers readings as a framework's tensors: new ones, or ones that already exist."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from tensorstore_py._api.progress import Progress, meter_for
 from tensorstore_py._api.reading import Reading, fill_arrays
+from tensorstore_py._api.uploads import upload
 from tensorstore_py._dtypes import Array
 from tensorstore_py._engine.allocation import allocate
 from tensorstore_py._engine.scheduler import Limits
 from tensorstore_py._errors import blaming
-from tensorstore_py.plugin import Backend
+from tensorstore_py.plugin import Backend, TensorInfo, Uploader
 
 
 @dataclass(slots=True, eq=False)
@@ -24,18 +27,79 @@ class Delivery:
         with blaming(self.reading.subject):
             self.backend.check(self.reading.dtype, self.device)
 
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(self.reading.shape, self.reading.dtype)
+
+    def parts(self) -> "list[Delivery] | None":
+        """Give deliveries of just what this process holds, if the tensor is sharded."""
+        reading, backend = self.reading, self.backend
+        if self.tensor is not None:
+            local = backend.local_parts(self.tensor)
+            if local is None:
+                return None
+            return [Delivery(reading.boxed(box), backend, tensor=part) for box, part in local]
+        if self.device is None:
+            return None
+        with blaming(reading.subject):
+            pieces = backend.pieces(self.info, self.device)
+        if pieces is None:
+            return None
+        return [Delivery(reading.boxed(box), backend, device) for box, device in pieces]
+
 
 def deliver(
-    deliveries: Sequence[Delivery], concurrency: int | None, memory_budget: int | None
+    deliveries: Sequence[Delivery],
+    concurrency: int | None,
+    memory_budget: int | None,
+    progress: Progress = None,
 ) -> None:
     default = max((each.reading.source.concurrency for each in deliveries), default=1)
-    limits = Limits.of(concurrency, memory_budget, default)
-    for each in deliveries:
+    limits = Limits.of(concurrency, memory_budget, default, meter_for(progress, "loading"))
+    kinds = {
+        (id(d.backend), d.reading.dtype, id(d.device)): d
+        for d in reversed(deliveries)
+        if d.tensor is None
+    }
+    for each in reversed(kinds.values()):
+        each.check()
+    sharded = {each: parts for each in deliveries if (parts := each.parts()) is not None}
+    plain = [part for each in deliveries for part in sharded.get(each, (each,))]
+    with closing(limits.meter):
+        limits.meter.expect(sum(each.reading.stored_nbytes for each in plain))
+        for batch, transient_bytes in _batches(_streamed_out(plain, limits), limits.memory // 2):
+            spare = max(limits.memory - transient_bytes, limits.memory // 2)
+            _deliver_batch(batch, limits.with_memory(spare))
+        limits.meter.catch_up()
+    for each, parts in sharded.items():
         if each.tensor is None:
-            each.check()
-    for batch, transient_bytes in _batches(deliveries, limits.memory // 2):
-        spare = max(limits.memory - transient_bytes, limits.memory // 2)
-        _deliver_batch(batch, Limits(limits.concurrency, spare))
+            pieces = [part.tensor for part in parts]
+            with blaming(each.reading.subject):
+                each.tensor = each.backend.assemble(each.info, each.device, pieces)
+
+
+def _streamed_out(deliveries: Sequence[Delivery], limits: Limits) -> list[Delivery]:
+    """Deliver to the devices that take tensors bit by bit. Give the deliveries that are left."""
+    by_place: dict[tuple[str, str], tuple[Uploader | None, list[Delivery]]] = {}
+    left = []
+    for each in deliveries:
+        device = each.device if each.tensor is None else each.backend.device_of(each.tensor)
+        if device is None:
+            left.append(each)
+            continue
+        if (place := (each.backend.name, repr(device))) not in by_place:
+            by_place[place] = each.backend.uploader(device), []
+        by_place[place][1].append(each)
+    for uploader, group in by_place.values():
+        if uploader is None:
+            left += group
+            continue
+        for each in group:
+            if each.tensor is None:
+                each.tensor = uploader.empty(each.reading.shape, each.reading.dtype)
+            each.backend.settle(each.tensor)  # even new memory may have work queued on it
+        upload(uploader, [(each.reading, each.tensor) for each in group], limits)
+    return left
 
 
 _Batch = list[tuple[Delivery, Array | None]]

@@ -1,34 +1,54 @@
-"""A version on its way to being committed. `save`, `writer` and `convert` all write through it."""
+"""A version on its way to being committed. Every kind of save writes through it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Self
 
+from tensorstore_py._api import background
 from tensorstore_py._api.lazy import frameworks
 from tensorstore_py._api.opening import Url, check_tag
-from tensorstore_py._api.save_options import ArrayOptions, SaveOptions
-from tensorstore_py._engine import roots
-from tensorstore_py._engine.commit import Policy, commit_for
-from tensorstore_py._engine.scheduler import Limits, positive, run_tasks
-from tensorstore_py._engine.writer import ArrayWriter, sync_all, write_tasks
+from tensorstore_py._api.progress import meter_for
+from tensorstore_py._api.save_options import ArrayOptions, SaveOptions, policy_of
+from tensorstore_py._dtypes import Array, Box, whole_box
+from tensorstore_py._engine import packs, roots
+from tensorstore_py._engine.commit import Policy, VersionCommit
+from tensorstore_py._engine.plain_commit import PlainCommit
+from tensorstore_py._engine.scheduler import Limits, run_tasks
+from tensorstore_py._engine.writer import ArrayWriter, checked_values, sync_all, write_tasks
 from tensorstore_py._errors import UnsupportedError, suggest
-from tensorstore_py._layout.manifest import Manifest, StoredTensor
+from tensorstore_py._layout.documents import DOCUMENT_NAME
+from tensorstore_py._layout.grid import Shard
+from tensorstore_py._layout.manifest import Manifest
 from tensorstore_py._layout.names import ArrayNamer, new_version_id
 from tensorstore_py._layout.root import VersionEntry
+from tensorstore_py._plan.arranging import Arranger, Blueprint, PlannedArray
 from tensorstore_py._tree import encoding
 from tensorstore_py._tree.flatten import Flattener, Leaf, plain
 from tensorstore_py._tree.nodes import Path
 from tensorstore_py.plugin import Location
-from tensorstore_py.plugin._limits import TENSORS
 from tensorstore_py.plugin._source import Version
+
+Values = Callable[[str, Box], Array]
+"""Gives a box of the tensor with this key, on the host."""
 
 
 def stored_metadata(metadata: object) -> Any:
     if not isinstance(metadata, Mapping | None):
         raise UnsupportedError(f"metadata must be a mapping, not {type(metadata).__name__}")
     return plain(dict(metadata or {}), ("<metadata>",))
+
+
+def refuse_shared(leaves: Iterable[Leaf]) -> None:
+    for leaf in leaves:
+        if leaf.spread is not None:
+            raise UnsupportedError(
+                f"cannot save {leaf.names[0]!r}: it is spread over several processes; call"
+                " save(..., group=...) on every one of them"
+            )
 
 
 class Draft:
@@ -45,15 +65,15 @@ class Draft:
     ) -> None:
         check_tag(tag)
         time = datetime.now(UTC)
+        self.checkpoint = checkpoint
         self.url = checkpoint.url
+        self.metadata = metadata
         self.options = options
+        self.policy = policy
+        self.limits = limits
         self.key_for = ArrayNamer().name
-        self._entry = VersionEntry(new_version_id(time), tag, time, 0, policy.keep is not None)
-        self._commit = commit_for(checkpoint, self._entry, policy)
-        self._metadata = encoding.encode(metadata)
-        self._durable = policy.durable
-        self._limits = limits
-        self._tensors: dict[str, StoredTensor] = {}
+        self.arranger = Arranger(options.pack, secrets.randbits(128))
+        self.adopt(VersionEntry(new_version_id(time), tag, time, 0, policy.keep is not None))
         self._unsynced: list[Location] = []
 
     @classmethod
@@ -62,19 +82,26 @@ class Draft:
         known = SaveOptions.__optional_keys__
         for keyword in options.keys() - known:
             raise UnsupportedError(f"a save takes no keyword {keyword!r}{suggest(keyword, known)}")
-        policy = Policy(
-            keep=positive(options.get("keep"), "keep"),
-            overwrite=options.get("overwrite", True),
-            durable=options.get("durable", True),
-            versioned=options.get("versioned", True),
+        policy = policy_of(options)
+        arrays = ArrayOptions(
+            options.get("compression"), options.get("chunks"), options.get("pack", "auto")
         )
-        arrays = ArrayOptions(options.get("compression"), options.get("chunks"))
         location = Location.of(url, options.get("storage_options"))
         limits = Limits.of(
-            options.get("concurrency"), options.get("memory_budget"), location.store.concurrency
+            options.get("concurrency"),
+            options.get("memory_budget"),
+            location.store.concurrency,
+            meter_for(options.get("progress"), "saving"),
         )
         metadata = stored_metadata(options.get("metadata"))
         return cls(location, options.get("tag"), metadata, arrays, policy, limits)
+
+    def adopt(self, entry: VersionEntry) -> None:
+        """Become this version, as all the ranks of one save must."""
+        kind = VersionCommit if self.policy.versioned else PlainCommit
+        self.entry = entry
+        self._commit = kind(self.checkpoint, entry, self.policy)
+        self.folder = self._commit.folder
 
     def flatten(self, obj: Any, path: Path = ()) -> tuple[Any, dict[str, Leaf]]:
         """Give an object's stored tree and its tensors. Ties are found within one call only."""
@@ -85,41 +112,79 @@ class Draft:
     def save(self, tree: Any, leaves: Mapping[str, Leaf]) -> Version:
         """Take every step, for tensors that are all at hand."""
         self.options.check_patterns(list(leaves.values()))
-        writers = self.plan(leaves)
+        planned = self.arrange(self.options.blueprints(leaves))
         self.begin()
-        try:
-            self.write(writers)
+        with self.abandoned_on_error():
+            self.write_whole(planned, leaves)
             return self.commit(tree)
+
+    def arrange(self, blueprints: Mapping[str, Blueprint]) -> list[PlannedArray]:
+        """Make tensors part of the version."""
+        return self.arranger.add(blueprints)
+
+    def begin(self) -> None:
+        background.wait_for_saves_to(self.url)
+        self._commit.begin()
+
+    def reserve(self, planned: Iterable[PlannedArray]) -> None:
+        self._commit.reserve(each.name for each in planned)
+
+    def write_whole(self, planned: Sequence[PlannedArray], leaves: Mapping[str, Leaf]) -> None:
+        def values(key: str, box: Box) -> Array:
+            return leaves[key].values_in(box)
+
+        self.reserve(planned)
+        writers = [self.writer_for(each, values) for each in planned]
+        self.limits.meter.expect(sum(writer.array.nbytes for writer in writers))
+        self.write(writers, [(each, shard) for each in writers for shard in each.shards()])
+
+    def writer_for(self, planned: PlannedArray, values: Values) -> ArrayWriter:
+        name, array, members = planned
+        if members is None:
+            return ArrayWriter(self.folder / name, array, partial(values, name))
+
+        def member(key: str) -> Array:
+            info = self.arranger.contents.tensors[key]
+            return checked_values(values(key, whole_box(info.shape)), info.shape, info.dtype, key)
+
+        return ArrayWriter(
+            self.folder / name, array, lambda _: packs.joined([*map(member, members)])
+        )
+
+    def write(
+        self, documents: Sequence[ArrayWriter], shards: Sequence[tuple[ArrayWriter, Shard]]
+    ) -> None:
+        """Write these arrays' documents, and these shards."""
+        run_tasks(write_tasks(documents, shards, self.limits.concurrency), self.limits)
+        if self.policy.durable:
+            self._unsynced += (writer.folder / DOCUMENT_NAME for writer in documents)
+            self._unsynced += (writer.folder / shard.key for writer, shard in shards)
+            writers = (*documents, *(writer for writer, _ in shards))
+            self._unsynced += dict.fromkeys(writer.folder for writer in writers)
+
+    def sync(self) -> None:
+        sync_all(self._unsynced)
+        self._unsynced.clear()
+
+    def commit(self, tree: Any) -> Version:
+        contents = self.arranger.contents
+        nbytes = sum(array.nbytes for array in contents.arrays.values())
+        self.entry = dataclasses.replace(self.entry, nbytes=nbytes)
+        stored = map(encoding.encode, (tree, self.metadata))
+        document = Manifest(self.entry, contents, *stored).encode()
+        self.sync()
+        self._commit.publish(self.entry, document)
+        self.limits.meter.close()
+        return roots.version_of(self.entry, self.folder)
+
+    def abandon(self) -> None:
+        self.limits.meter.close()
+        self._commit.abandon()
+
+    @contextmanager
+    def abandoned_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self.abandon()
             raise
-
-    def plan(self, leaves: Mapping[str, Leaf]) -> list[ArrayWriter]:
-        """Make the tensors part of the version, and give what will write them."""
-        TENSORS.check(len(self._tensors) + len(leaves))
-        writers = []
-        for key, leaf in leaves.items():
-            array, codec = self.options.array_for(leaf)
-            self._tensors[key] = StoredTensor(array, leaf.info.backend, leaf.info.variant)
-            values_in = partial(leaf.backend.to_numpy, leaf.tensor)
-            writers.append(ArrayWriter(self._commit.folder / key, array, codec, values_in))
-        return writers
-
-    def begin(self) -> None:
-        self._commit.begin()
-
-    def write(self, writers: Sequence[ArrayWriter]) -> None:
-        run_tasks(write_tasks(writers, self._limits.concurrency), self._limits)
-        if self._durable:
-            self._unsynced += (place for writer in writers for place in writer.written())
-
-    def commit(self, tree: Any) -> Version:
-        nbytes = sum(tensor.array.nbytes for tensor in self._tensors.values())
-        entry = dataclasses.replace(self._entry, nbytes=nbytes)
-        manifest = Manifest(entry, self._tensors, encoding.encode(tree), self._metadata)
-        sync_all(self._unsynced)
-        self._commit.publish(entry, manifest.encode())
-        return roots.version_of(entry, self._commit.folder)
-
-    def abandon(self) -> None:
-        self._commit.abandon()

@@ -137,7 +137,7 @@ def _values(readings: Iterable[Reading], limits: Limits) -> Iterator[memoryview]
     """Give the tensors' bytes in C order, in blocks that each lie within one tensor."""
     for batch in _batches(readings, max(limits.memory // _BATCH_SHARE, _SMALLEST_BATCH)):
         fills: list[Fill] = [(band, np.empty(band.shape, band.dtype)) for band in batch]
-        fill_arrays(fills, Limits(limits.concurrency, max(limits.memory // 2, 1)))
+        fill_arrays(fills, limits.with_memory(limits.memory // 2))
         while fills:
             data = as_bytes(fills.pop(0)[1])
             for start in range(0, len(data), BLOCK_BYTES):

@@ -9,9 +9,11 @@ import numpy as np
 
 from tensorstore_py._api import dlpack, targets
 from tensorstore_py._api.delivery import Delivery, deliver, restored, variant_of
+from tensorstore_py._api.progress import Progress
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._api.reducing import reduced
 from tensorstore_py._api.reshaping import reshaped
+from tensorstore_py._backends.boxes import BOXES
 from tensorstore_py._dtypes import Array, DType, Shape
 from tensorstore_py._errors import ArgumentError, UnsupportedError, blaming
 from tensorstore_py._plan import shapes
@@ -221,13 +223,29 @@ class LazyTensor:
         mesh = f", mesh={self._layout.mesh.name!r}" if isinstance(self._layout, Sharding) else ""
         return f"LazyTensor({self.name!r}, shape={self.shape}, dtype={self.dtype}{mesh})"
 
-    def realize(self, *, concurrency: int | None = None, memory_budget: int | None = None) -> Any:
+    def realize(
+        self,
+        *,
+        progress: Progress = None,
+        concurrency: int | None = None,
+        memory_budget: int | None = None,
+    ) -> Any:
         """Read the values into a tensor of the chosen framework."""
-        return realize_all(self, concurrency=concurrency, memory_budget=memory_budget)[0]
+        return realize_all(
+            self, progress=progress, concurrency=concurrency, memory_budget=memory_budget
+        )[0]
 
-    def numpy(self, *, concurrency: int | None = None, memory_budget: int | None = None) -> Array:
+    def numpy(
+        self,
+        *,
+        progress: Progress = None,
+        concurrency: int | None = None,
+        memory_budget: int | None = None,
+    ) -> Array:
         """Read the values into a numpy array."""
-        return to_numpy_all(self, concurrency=concurrency, memory_budget=memory_budget)[0]
+        return to_numpy_all(
+            self, progress=progress, concurrency=concurrency, memory_budget=memory_budget
+        )[0]
 
     to_numpy = numpy
 
@@ -276,22 +294,30 @@ def choose_backend(name: str | None, stored: TensorInfo) -> Backend:
 
 
 def realize_all(
-    *tensors: LazyTensor, concurrency: int | None = None, memory_budget: int | None = None
+    *tensors: LazyTensor,
+    progress: Progress = None,
+    concurrency: int | None = None,
+    memory_budget: int | None = None,
 ) -> tuple[Any, ...]:
     """Read several lazy tensors under one plan, with all their requests in flight together."""
     _check_lazy(tensors)
     deliveries = [tensor._delivery() for tensor in tensors]
-    deliver(deliveries, concurrency, memory_budget)
+    deliver(deliveries, concurrency, memory_budget, progress)
     return tuple(map(restored, deliveries))
 
 
 def to_numpy_all(
-    *tensors: LazyTensor, concurrency: int | None = None, memory_budget: int | None = None
+    *tensors: LazyTensor,
+    progress: Progress = None,
+    concurrency: int | None = None,
+    memory_budget: int | None = None,
 ) -> tuple[Array, ...]:
     """Read several lazy tensors under one plan, into numpy arrays."""
     _check_lazy(tensors)
     on_host = (LazyTensor(tensor._reading, "numpy", None) for tensor in tensors)
-    return realize_all(*on_host, concurrency=concurrency, memory_budget=memory_budget)
+    return realize_all(
+        *on_host, progress=progress, concurrency=concurrency, memory_budget=memory_budget
+    )
 
 
 def is_tensor(obj: object) -> bool:
@@ -342,4 +368,4 @@ LAZY = LazyBackend()
 
 
 def frameworks() -> Frameworks:
-    return Frameworks([LAZY, *registry().backends])
+    return Frameworks([LAZY, BOXES, *registry().backends])

@@ -1,19 +1,25 @@
 """Loads a tree."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, get_origin, overload
 
 from tensorstore_py._api import matching
+from tensorstore_py._api.agreement import open_same_version, unused_by_all
 from tensorstore_py._api.delivery import deliver
 from tensorstore_py._api.fulfilment import Fulfilment, Wishes
 from tensorstore_py._api.lazy import frameworks
-from tensorstore_py._api.opening import Readable, StorageOptions, is_url, open_source, restarting
+from tensorstore_py._api.opening import Readable, StorageOptions, is_url, restarting
+from tensorstore_py._api.progress import Progress
+from tensorstore_py._distributed.group import group_of
 from tensorstore_py._dtypes import parse_float
 from tensorstore_py._errors import ArgumentError, UnsupportedError
 from tensorstore_py._tree import selection
-from tensorstore_py._tree.ledger import Ledger
-from tensorstore_py._tree.rebuild import Rebuilder
+from tensorstore_py._tree.ledger import Build, Ledger
+from tensorstore_py._tree.nodes import Path
+from tensorstore_py._tree.rebuild import Rebuilder, Seat
 from tensorstore_py._tree.templates import Matcher
+from tensorstore_py.plugin import Source
 from tensorstore_py.plugin._registry import registry
 
 _T = TypeVar("_T")
@@ -29,7 +35,9 @@ class LoadOptions(TypedDict, total=False):
     types: Iterable[type]
     like: Any
     strict: bool
+    group: Any
     storage_options: StorageOptions
+    progress: Progress
     concurrency: int | None
     memory_budget: int | None
 
@@ -51,7 +59,9 @@ def load(
     types: Iterable[type] = (),
     like: Any = None,
     strict: bool = True,
+    group: Any = None,
     storage_options: StorageOptions = None,
+    progress: Progress = None,
     concurrency: int | None = None,
     memory_budget: int | None = None,
 ) -> Any:
@@ -72,7 +82,9 @@ def load(
             in it places the whole branch that it stands for.
         strict: If false, ignore what `cls` or `like` has no place for, and keep the values of
             `like` that are not stored.
+        group: A torch process group, or "jax". All its ranks call this, and get the same version.
         storage_options: Passed to the filesystem.
+        progress: True for a bar, or a function of the bytes done and the bytes in all.
         concurrency: The most requests in flight.
         memory_budget: The most bytes to hold beyond the tensors themselves.
     """
@@ -85,25 +97,33 @@ def load(
         None if backend is None else registry().backend(backend).name, device, parse_float(dtype)
     )
 
-    def attempt() -> Any:
-        source = open_source(url, storage_options, tag)
+    ranks = group_of(group)
+    is_guided = cls is not None or like is not None or bool(classes)
+
+    def match(source: Source, ledger: Ledger) -> tuple[Build, Fulfilment, list[Path]]:
         tree = source.tree() if patterns is None else selection.select(source.tree(), patterns)
         top = matching.descend(tree, prefix, source.url)
-        ledger = Ledger()
-        rebuilder = Rebuilder(ledger, frameworks(), source.tensors, classes)
+        seat = Seat(ranks.rank, ranks.size)
+        rebuilder = Rebuilder(ledger, frameworks(), source.tensors, classes, seat)
         if like is None:
             build = rebuilder.build(top, Any if cls is None else cls)
         else:
             build = Matcher(rebuilder, in_place=False).match_top(like, top)
-        fulfilment = Fulfilment(source, ledger.orders, wishes, ledger)
-        guided = strict and (cls is not None or like is not None or bool(classes))
-        matching.raise_on_misfit(
-            f"{source.url} does not fit {getattr(cls, '__name__', 'the tree asked for')}",
-            ledger.problems,
-            [path for path, _ in ledger.absent] if strict else [],
-            ledger.unexpected(top) if guided else [],
+        unused = ledger.unexpected(top) if strict and is_guided else []
+        return build, Fulfilment(source, ledger.orders, wishes, ledger), unused
+
+    def attempt() -> Any:
+        source, ledger = open_same_version(ranks, url, storage_options, tag), Ledger()
+        build, fulfilment, unused = ranks.together("load", partial(match, source, ledger))
+        summary = f"{source.url} does not fit {getattr(cls, '__name__', 'the tree asked for')}"
+        missing = [path for path, _ in ledger.absent] if strict else []
+        unexpected = unused_by_all(ranks, unused)
+        ranks.together(
+            "check", lambda: matching.raise_on_misfit(summary, ledger, missing, unexpected)
         )
-        deliver(fulfilment.deliveries, concurrency, memory_budget)
+        ranks.together(
+            "read", lambda: deliver(fulfilment.deliveries, concurrency, memory_budget, progress)
+        )
         fulfilment.hand_out()
         return build()
 

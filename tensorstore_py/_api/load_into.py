@@ -2,15 +2,19 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tensorstore_py import _dtypes
 from tensorstore_py._api import matching
+from tensorstore_py._api.agreement import open_same_version, unused_by_all
 from tensorstore_py._api.delivery import Delivery, deliver
 from tensorstore_py._api.fulfilment import Fulfilment, Wishes
 from tensorstore_py._api.lazy import LAZY, LazyTensor, frameworks
-from tensorstore_py._api.opening import Readable, StorageOptions, is_url, open_source, restarting
+from tensorstore_py._api.opening import Readable, StorageOptions, is_url, restarting
+from tensorstore_py._api.progress import Progress, meter_for
 from tensorstore_py._api.reading import Reading
+from tensorstore_py._distributed.group import group_of
 from tensorstore_py._dtypes import DType
 from tensorstore_py._engine.scheduler import Limits
 from tensorstore_py._errors import (
@@ -20,10 +24,11 @@ from tensorstore_py._errors import (
     add_context,
 )
 from tensorstore_py._plan.view import bands
+from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.ledger import Ledger, Order
-from tensorstore_py._tree.nodes import dotted
+from tensorstore_py._tree.nodes import Path, dotted
 from tensorstore_py._tree.objects import Frameworks
-from tensorstore_py._tree.rebuild import Rebuilder
+from tensorstore_py._tree.rebuild import Rebuilder, Seat
 from tensorstore_py._tree.templates import Matcher
 from tensorstore_py.plugin import Source
 
@@ -48,7 +53,9 @@ def load_into(
     cast: bool = False,
     tag: str | None = None,
     types: Iterable[type] = (),
+    group: Any = None,
     storage_options: StorageOptions = None,
+    progress: Progress = None,
     concurrency: int | None = None,
     memory_budget: int | None = None,
 ) -> LoadReport:
@@ -64,7 +71,10 @@ def load_into(
         cast: Allow a tensor's dtype to differ from the stored one.
         tag: The version to load; by default the newest.
         types: Dataclasses, named tuples and enums to rebuild in the replaced values.
+        group: A torch process group, or "jax". All its ranks call this, and get the same version.
+            No target changes unless all fit, and a name is unexpected only if no rank has it.
         storage_options: Passed to the filesystem.
+        progress: True for a bar, or a function of the bytes done and the bytes in all.
         concurrency: The most requests in flight.
         memory_budget: The most bytes to hold beyond the tensors themselves.
     """
@@ -75,40 +85,63 @@ def load_into(
             f"load_into fills an object; for a new one, use load(url, {target.__name__})"
         )
     classes = matching.checked_types(types)
-    Limits.of(concurrency, memory_budget, 1)  # refuses bad ones while the target is untouched
-    source = restarting(lambda: open_source(url, storage_options, tag))
-    top = matching.descend(source.tree(), prefix, source.url)
-    ledger, known = Ledger(), frameworks()
-    rebuilder = Rebuilder(ledger, known, source.tensors, classes)
-    update = Matcher(rebuilder, in_place=True).match_top(target, top)
+    # Bad keywords are refused while the target is untouched.
+    Limits.of(concurrency, memory_budget, 1, meter_for(progress, "loading"))
+    ranks = group_of(group)
+    source = restarting(lambda: open_same_version(ranks, url, storage_options, tag))
 
-    filling = _Filling(source, ledger, cast=cast)
-    fresh = [order for order in ledger.orders if order.template is None or order.backend is LAZY]
-    fulfilment = Fulfilment(source, fresh, Wishes(), ledger)
-    missing = [path for path, value in ledger.absent if not filling.covers(value, known)]
-    unexpected = ledger.unexpected(top)
-    matching.raise_on_misfit(
-        f"{source.url} does not fit the target, which is unchanged",
-        ledger.problems,
-        missing if strict else [],
-        unexpected if strict else [],
-    )
-    for delivery in (*filling.deliveries.values(), *fulfilment.deliveries):
-        source.check(delivery.reading.key)
-    for delivery in fulfilment.deliveries:
-        delivery.check()
-    try:
-        deliver([*filling.deliveries.values(), *fulfilment.deliveries], concurrency, memory_budget)
-        fulfilment.hand_out()
-        update()
-    except TensorStoreError as error:
-        add_context(error, after=_PARTLY_WRITTEN)
-        raise
-    except Exception as error:
-        raise PartlyLoadedError(
-            f"loading {source.url} failed: {error!r}{_PARTLY_WRITTEN}"
-        ) from error
+    def match() -> _Plan:
+        top = matching.descend(source.tree(), prefix, source.url)
+        seat = Seat(ranks.rank, ranks.size)
+        rebuilder = Rebuilder(Ledger(), frameworks(), source.tensors, classes, seat)
+        return _Plan(target, source, top, rebuilder, cast=cast)
+
+    plan = ranks.together("load_into", match)
+    missing, unexpected = plan.missing, unused_by_all(ranks, plan.unused)
+    ranks.together("check", partial(plan.check, *((missing, unexpected) if strict else ([], []))))
+    ranks.together("fill", partial(plan.carry_out, concurrency, memory_budget, progress))
     return LoadReport(list(map(dotted, missing)), list(map(dotted, unexpected)))
+
+
+class _Plan:
+    """All that is to change in a target."""
+
+    def __init__(
+        self, target: Any, source: Source, top: Cursor, rebuilder: Rebuilder, *, cast: bool
+    ) -> None:
+        self._source = source
+        self._ledger = ledger = rebuilder.ledger
+        self._update = Matcher(rebuilder, in_place=True).match_top(target, top)
+        filling = _Filling(source, ledger, cast=cast)
+        fresh = [each for each in ledger.orders if each.template is None or each.backend is LAZY]
+        self._fulfilment = Fulfilment(source, fresh, Wishes(), ledger)
+        self._deliveries = [*filling.deliveries.values(), *self._fulfilment.deliveries]
+        known = rebuilder.frameworks
+        self.missing = [path for path, value in ledger.absent if not filling.covers(value, known)]
+        self.unused = ledger.unexpected(top)
+
+    def check(self, missing: list[Path], unexpected: list[Path]) -> None:
+        summary = f"{self._source.url} does not fit the target, which is unchanged"
+        matching.raise_on_misfit(summary, self._ledger, missing, unexpected)
+        for delivery in self._deliveries:
+            self._source.check(delivery.reading.key)
+        for delivery in self._fulfilment.deliveries:
+            delivery.check()
+
+    def carry_out(
+        self, concurrency: int | None, memory_budget: int | None, progress: Progress
+    ) -> None:
+        try:
+            deliver(self._deliveries, concurrency, memory_budget, progress)
+            self._fulfilment.hand_out()
+            self._update()
+        except TensorStoreError as error:
+            add_context(error, after=_PARTLY_WRITTEN)
+            raise
+        except Exception as error:
+            raise PartlyLoadedError(
+                f"loading {self._source.url} failed: {error!r}{_PARTLY_WRITTEN}"
+            ) from error
 
 
 class _Filling:

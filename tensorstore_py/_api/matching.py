@@ -7,7 +7,10 @@ from typing import Any
 from tensorstore_py._errors import ArgumentError, MismatchError, NameNotFoundError, suggest
 from tensorstore_py._tree import hints
 from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.ledger import Ledger
 from tensorstore_py._tree.nodes import Path, dotted, shown
+
+_MISSING = "missing from the checkpoint"
 
 
 def descend(tree: Any, prefix: str | None, url: str) -> Cursor:
@@ -50,13 +53,15 @@ def checked_types(types: Iterable[type]) -> tuple[type, ...]:
 
 
 def raise_on_misfit(
-    summary: str, problems: list[str], missing: list[Path], unexpected: list[Path]
+    summary: str, ledger: Ledger, missing: list[Path], unexpected: list[Path]
 ) -> None:
     lines = [
-        *problems,
-        *(f"{shown(path)}: missing from the checkpoint" for path in missing),
+        *ledger.problems,
+        *(f"{shown(path)}: {ledger.reasons.get(path, _MISSING)}" for path in missing),
         *(f"{shown(path)}: stored, but the target has no place for it" for path in unexpected),
     ]
     if lines:
-        way_out = " (strict=False lets names be missing or left over)" if not problems else ""
+        way_out = (
+            " (strict=False lets names be missing or left over)" if not ledger.problems else ""
+        )
         raise MismatchError(summary + way_out, lines)

@@ -13,6 +13,7 @@ from tensorstore_py._errors import (
     VersionReplacedError,
 )
 from tensorstore_py._sources.merged import MergedSource
+from tensorstore_py._sources.native import NativeSource, open_version
 from tensorstore_py._sources.recognition import open_together, recognise
 from tensorstore_py._transports.buffer import BufferStore
 from tensorstore_py._transports.local import LocalTransport
@@ -46,19 +47,30 @@ def check_tag(tag: object) -> None:
         raise ArgumentError(f"a tag must be a string that is not empty, not {tag!r}")
 
 
-def open_source(url: Readable, storage_options: StorageOptions, tag: str | None) -> Source:
+def open_source(
+    url: Readable,
+    storage_options: StorageOptions,
+    tag: str | None,
+    pins: dict[str, str] | None = None,
+) -> Source:
+    """`pins` takes the version that each checkpoint's URL led to, and a second call follows it."""
     check_tag(tag)
+    open_one = partial(
+        _open_one, storage_options=storage_options, tag=tag, pins={} if pins is None else pins
+    )
     if not isinstance(url, list | tuple):
-        return _open_one(url, storage_options, tag)
+        return open_one(url, "0")
     if not url:
         raise ArgumentError("the list of files is empty")
-    parts = open_together([partial(_open_one, each, storage_options, tag) for each in url])
+    parts = open_together([partial(open_one, each, str(place)) for place, each in enumerate(url)])
     if len(parts) == 1:
         return parts[0]
     return MergedSource(f"{parts[0].url} (and {len(parts) - 1} more)", parts)
 
 
-def _open_one(url: object, storage_options: StorageOptions, tag: str | None) -> Source:
+def _open_one(
+    url: object, place: str, storage_options: StorageOptions, tag: str | None, pins: dict[str, str]
+) -> Source:
     if isinstance(url, bytes) and _PATH_LIKE.fullmatch(url):
         raise UnsupportedError(
             "expected a URL or a path, and bytes stand for a file's content; use os.fsdecode"
@@ -67,7 +79,11 @@ def _open_one(url: object, storage_options: StorageOptions, tag: str | None) -> 
         location = Location.within(BufferStore(url))
     else:
         location = Location.of(url if storage_options else _anchored(url), storage_options)
+    if place in pins:
+        return open_version(location / pins[place])
     source = recognise(Probe(location, tag))
+    if isinstance(source, NativeSource) and source.url != location.url:
+        pins[place] = source.folder.name
     if tag is not None and (source.version is None or source.version.tag != tag):
         raise NotFoundError(f"{source.url} has no version tagged {tag!r}")
     return source

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorstore_py._dtypes import Array, DType, Shape, as_bits, cast_into
+from tensorstore_py._dtypes import Array, Box, DType, Shape, as_bits, cast_into
 from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._errors import blaming
 from tensorstore_py._plan.view import View
@@ -54,6 +54,10 @@ class Reading:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def stored_nbytes(self) -> int:
+        return math.prod(self.shape) * self.stored.dtype.itemsize
+
+    @property
     def subject(self) -> str:
         return f"tensor {self.name!r} of {self.source.url}"
 
@@ -64,6 +68,9 @@ class Reading:
 
     def viewed(self, view: View) -> "Reading":
         return dataclasses.replace(self, view=view)
+
+    def boxed(self, box: Box) -> "Reading":
+        return self.viewed(self.view[box])
 
     def cast(self, dtype: DType) -> "Reading":
         return (
@@ -120,7 +127,7 @@ def fill_arrays(fills: Iterable[Fill], limits: Limits) -> None:
         _read(requests, limits)
         return
     wave_bytes = limits.memory // _STAGING_SHARE
-    limits = Limits(limits.concurrency, limits.memory // 2)
+    limits = limits.with_memory(limits.memory // 2)
     for wave in _waves(staged, wave_bytes):
         _read_staged(wave, requests, limits)
         requests = []

@@ -1,19 +1,24 @@
 """The keywords of a save, and how they become a stored array for each tensor."""
 
-import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict
+from functools import lru_cache
+from typing import Any, Protocol, TypeAlias, TypedDict
 
+from tensorstore_py._api import compressing
 from tensorstore_py._api.opening import StorageOptions
-from tensorstore_py._dtypes import Shape
+from tensorstore_py._api.progress import Progress
+from tensorstore_py._api.snapshot import held_boxes
+from tensorstore_py._dtypes import DType, Shape
+from tensorstore_py._engine.commit import Policy
 from tensorstore_py._engine.scheduler import positive
 from tensorstore_py._errors import ArgumentError, blaming
-from tensorstore_py._layout.arrays import Compression, StoredArray, check_limits
+from tensorstore_py._layout.arrays import check_limits
+from tensorstore_py._plan.arranging import Blueprint, PackOption
 from tensorstore_py._plan.tiling import choose_grid
 from tensorstore_py._tree.flatten import Leaf
 from tensorstore_py._tree.markers import CodecChoice, Compress
 from tensorstore_py._tree.selection import Glob
-from tensorstore_py.plugin import Codec
+from tensorstore_py.plugin import TensorInfo
 
 CompressionOption: TypeAlias = str | Compress | Mapping[str, str | Compress] | None
 ChunksOption: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]] | None
@@ -24,6 +29,7 @@ class SaveOptions(TypedDict, total=False):
 
     compression: CompressionOption
     chunks: ChunksOption
+    pack: PackOption
     metadata: Mapping[str, Any] | None
     tag: str | None
     keep: int | None
@@ -31,14 +37,39 @@ class SaveOptions(TypedDict, total=False):
     versioned: bool
     durable: bool
     storage_options: StorageOptions
+    progress: Progress
     concurrency: int | None
     memory_budget: int | None
+
+
+def policy_of(options: SaveOptions) -> Policy:
+    policy = Policy(
+        keep=positive(options.get("keep"), "keep"),
+        overwrite=options.get("overwrite", True),
+        durable=options.get("durable", True),
+        versioned=options.get("versioned", True),
+    )
+    if not policy.versioned and (policy.keep or options.get("tag") is not None):
+        raise ArgumentError("versioned=False writes one plain group, and takes no tag or keep")
+    return policy
+
+
+class Named(Protocol):
+    @property
+    def names(self) -> list[str]: ...
+    @property
+    def info(self) -> TensorInfo: ...
 
 
 class ArrayOptions:
     """A matching pattern outranks a field's annotation, which outranks the plain argument."""
 
-    def __init__(self, compression: CompressionOption, chunks: ChunksOption) -> None:
+    def __init__(
+        self, compression: CompressionOption, chunks: ChunksOption, pack: PackOption = "auto"
+    ) -> None:
+        if not isinstance(pack, bool) and pack != "auto":
+            raise ArgumentError(f"pack takes 'auto', True or False, not {pack!r}")
+        self.pack = pack
         self.default_compression = CodecChoice.none()
         self._compressions: list[tuple[Glob, Compress]] = []
         if isinstance(compression, Mapping):
@@ -51,7 +82,7 @@ class ArrayOptions:
         by_pattern = chunks.items() if isinstance(chunks, Mapping) else ()
         self._tiles = [(Glob(pattern), _tile(tile)) for pattern, tile in by_pattern]
 
-    def check_patterns(self, leaves: Sequence[Leaf]) -> None:
+    def check_patterns(self, leaves: Sequence[Named]) -> None:
         """Refuse an option that applies to nothing, which is most likely a slip."""
         names = [name for leaf in leaves for name in leaf.names]
         for glob, _ in self._compressions:
@@ -66,18 +97,21 @@ class ArrayOptions:
         ):
             raise ArgumentError(f"chunks={tile} fits no tensor: none has {len(tile)} dimensions")
 
-    def array_for(self, leaf: Leaf) -> tuple[StoredArray, Codec]:
-        info = leaf.info
-        with blaming(f"cannot save {leaf.names[0]!r}"):
-            wish = _first_match(self._compressions, leaf)
-            choice = leaf.compression if wish is None else leaf.compression.refined(wish)
-            grid = choose_grid(info.shape, info.dtype.itemsize, self._tile_for(leaf))
-            check_limits(grid, info.dtype)
-            codec, compression = choice.codec, None
-            if codec.zarr_name is not None:
-                configuration = codec.configure(choice.effective_level, info.dtype)
-                compression = Compression(codec.zarr_name, configuration)
-        return StoredArray(grid, info.dtype, compression, secrets.randbits(64)), codec
+    def blueprints(self, leaves: Mapping[str, Leaf], process: int = 0) -> dict[str, Blueprint]:
+        found = {}
+        for key, leaf in leaves.items():
+            with blaming(f"cannot save {leaf.names[0]!r}"):
+                found[key] = self._blueprint(leaf, process)
+        return found
+
+    def _blueprint(self, leaf: Leaf, process: int) -> Blueprint:
+        info, tile = leaf.info, self._tile_for(leaf)
+        _check_limits(info.shape, info.dtype, tile)
+        wish = _first_match(self._compressions, leaf)
+        choice = leaf.compression if wish is None else leaf.compression.refined(wish)
+        if choice.is_automatic:
+            return Blueprint(info, compressing.automatic(leaf, held_boxes(leaf, process)), tile)
+        return Blueprint(info, compressing.chosen(choice, info.dtype), tile)
 
     def _tile_for(self, leaf: Leaf) -> Shape | None:
         ndim = len(leaf.info.shape)
@@ -88,6 +122,11 @@ class ArrayOptions:
         if len(tile) != ndim:
             raise ArgumentError(f"chunks {tile} do not fit a tensor of shape {leaf.info.shape}")
         return tile
+
+
+@lru_cache(maxsize=256)
+def _check_limits(shape: Shape, dtype: DType, tile: Shape | None) -> None:
+    check_limits(choose_grid(shape, dtype.itemsize, tile), dtype)
 
 
 def _first_match(rules: Sequence[tuple[Glob, Any]], leaf: Leaf) -> Any:

@@ -5,12 +5,16 @@ import logging
 import threading
 from typing import Any, Self, Unpack
 
-from tensorstore_py._api.draft import Draft
+from tensorstore_py._api.draft import Draft, refuse_shared
 from tensorstore_py._api.opening import Url
 from tensorstore_py._api.save_options import SaveOptions
+from tensorstore_py._api.snapshot import snapshot
 from tensorstore_py._errors import ArgumentError, NameNotFoundError, StorageError, UnsupportedError
+from tensorstore_py._plan.arranging import Blueprint
 from tensorstore_py._tree.flatten import Leaf
 from tensorstore_py.plugin._source import Version
+
+_MOST_BYTES_HELD = 16 << 20  # more than the tiny tensors that are left unpacked can have
 
 _logger = logging.getLogger("tensorstore_py")
 
@@ -28,6 +32,10 @@ class Writer:
         self._failure: BaseException | None = None
         self._tree: dict[str, Any] = {}
         self._described: list[Leaf] = []
+        self._tiny: dict[str, Blueprint] = {}
+        """Held back, as copies, until it is known whether they are to be packed."""
+        self._tiny_leaves: dict[str, Leaf] = {}
+        self._tiny_bytes = 0
 
     def __enter__(self) -> Self:
         if self._was_entered:
@@ -55,6 +63,7 @@ class Writer:
                 self._is_open = False
             if kind is None:
                 self._check_no_failure()
+                self._write_tiny()
                 self.version = self._draft.commit(self._tree)
                 self._report_unused_options()
         finally:
@@ -70,9 +79,22 @@ class Writer:
         if name in self._tree:
             raise ArgumentError(f"{name!r} was already added to {self._draft.url}")
         node, leaves = self._draft.flatten(tensor, (name,))
-        self._draft.write(self._draft.plan(leaves))
+        refuse_shared(leaves.values())
+        blueprints = self._draft.options.blueprints(leaves)
+        tiny = {key for key in leaves if self._draft.arranger.may_pack(blueprints[key])}
+        self._tiny_leaves |= snapshot({key: leaves[key] for key in tiny})
+        self._tiny |= {key: each for key, each in blueprints.items() if key in tiny}
+        self._tiny_bytes += sum(leaves[key].info.nbytes for key in tiny)
+        others = {key: each for key, each in blueprints.items() if key not in tiny}
+        self._draft.write_whole(self._draft.arrange(others), leaves)
+        if self._tiny_bytes > _MOST_BYTES_HELD:
+            self._write_tiny()
         self._tree[name] = node
         self._described += (dataclasses.replace(leaf, tensor=None) for leaf in leaves.values())
+
+    def _write_tiny(self) -> None:
+        self._draft.write_whole(self._draft.arrange(self._tiny), self._tiny_leaves)
+        self._tiny, self._tiny_leaves, self._tiny_bytes = {}, {}, 0
 
     def _check_no_failure(self) -> None:
         if self._failure is not None:
@@ -91,7 +113,7 @@ class Writer:
 def writer(url: Url, **options: Unpack[SaveOptions]) -> Writer:
     """Give a context manager that saves a dict an entry at a time, with the keywords of `save`.
 
-    Its `add(name, tensor)` writes at once. The version is committed when the block ends, unless
-    the block or any `add` raised.
+    Its `add(name, tensor)` writes at once, tiny tensors aside. The version is committed when the
+    block ends, unless the block or any `add` raised.
     """
     return Writer(Draft.of(url, options))

@@ -1,6 +1,7 @@
 """JAX arrays and typed random keys."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorstore_py._backends import jax_devices, jax_trees
-from tensorstore_py._dtypes import Array, DType, aligned_empty, cast_into, is_integer
+from tensorstore_py._dtypes import Array, Box, DType, aligned_empty, cast_into, is_integer
 from tensorstore_py.plugin import Backend, Container, Spread, TensorInfo
 
 # Variants. A key is stored as its data, with the name of its generator after the colon.
@@ -127,6 +128,12 @@ class JaxBackend(Backend):
         self.check(array.dtype, device)
         dtype = self.made_dtype(array.dtype)
         return jax_devices.put(array if dtype == array.dtype else _narrowed(array, dtype), device)
+
+    def pieces(self, info: TensorInfo, device: Any) -> Sequence[tuple[Box, Any]] | None:
+        return jax_devices.pieces(info, device)
+
+    def assemble(self, info: TensorInfo, device: Any, pieces: Sequence[Any]) -> Any:
+        return jax_devices.assemble(info.shape, self.made_dtype(info.dtype), device, pieces)
 
     def device_of(self, tensor: Any) -> Any:
         return jax_devices.placement_of(tensor)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
@@ -9,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorstore_py._dtypes import Array, Shape, as_bits, boxed
-from tensorstore_py.plugin import Spread
+from tensorstore_py._dtypes import Array, Box, DType, Shape, as_bits, boxed
+from tensorstore_py._plan.tiling import LARGE_ARRAY_BYTES
+from tensorstore_py.plugin import Spread, TensorInfo
 
 _Bounds = tuple[tuple[int, int], ...]
 
@@ -76,9 +78,45 @@ def put(array: Array, device: Any) -> Any:
             return jax.device_put(array)
     if isinstance(place, jax.Device):
         return jax.device_put(array, place)
-    if len(getattr(place, "spec", ())) > array.ndim:
-        raise ValueError(f"the sharding {place.spec} has more axes than shape {array.shape}")
+    _check_axes(place, array.shape)
     return jax.make_array_from_callback(array.shape, place, lambda box: boxed(array, box))
+
+
+def pieces(info: TensorInfo, device: Any) -> list[tuple[Box, Any]] | None:
+    place = resolve(device)
+    if not isinstance(place, _jax().sharding.Sharding):
+        return None
+    if place.is_fully_addressable and info.nbytes < LARGE_ARRAY_BYTES:
+        return None  # one read, rather than one of the same tiles for each device
+    _check_axes(place, info.shape)
+    return [
+        (tuple(slice(*side) for side in bounds), devices[0])
+        for bounds, devices in _local_cells(place, info.shape).items()
+    ]
+
+
+def assemble(shape: Shape, dtype: DType, device: Any, made: Sequence[Any]) -> Any:
+    jax, place = _jax(), resolve(device)
+    shards = [
+        jax.device_put(
+            piece, jax.sharding.SingleDeviceSharding(each, memory_kind=place.memory_kind)
+        )
+        for piece, devices in zip(made, _local_cells(place, shape).values(), strict=True)
+        for each in devices
+    ]
+    return jax.make_array_from_single_device_arrays(shape, place, shards, dtype=dtype)
+
+
+def _local_cells(sharding: Any, shape: Shape) -> dict[_Bounds, list[Any]]:
+    cells: dict[_Bounds, list[Any]] = {}
+    for device, box in sharding.addressable_devices_indices_map(shape).items():
+        cells.setdefault(_bounds(box, shape), []).append(device)
+    return cells
+
+
+def _check_axes(sharding: Any, shape: Shape) -> None:
+    if len(getattr(sharding, "spec", ())) > len(shape):
+        raise ValueError(f"the sharding {sharding.spec} has more axes than shape {shape}")
 
 
 def spread(tensor: Any) -> Spread | None:

@@ -1,44 +1,21 @@
 """torch tensors."""
 
 import sys
-from collections.abc import Hashable
-from functools import cache
-from importlib import import_module
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tensorstore_py._backends import torch_shards, torch_state
-from tensorstore_py._backends.memory import is_broadcast, strided_view
-from tensorstore_py._backends.torch_shards import is_dtensor, local_of
-from tensorstore_py._dtypes import DTYPES, Array, DType, as_bits, boxed
-from tensorstore_py.plugin import Backend, Spread, Stateful, TensorInfo
-
-
-@cache
-def _torch() -> Any:
-    return import_module("torch")
-
-
-@cache
-def _torch_dtypes() -> dict[DType, Any]:
-    torch = _torch()
-    # torch's types of under a byte are packed or mere placeholders, unlike numpy's.
-    unlike = {"int2", "int4", "uint2", "uint4"}
-    return {
-        dtype: getattr(torch, name)
-        for name, dtype in DTYPES.items()
-        if name not in unlike and hasattr(torch, name)
-    }
-
-
-@cache
-def _numpy_dtypes() -> dict[Any, DType]:
-    return {theirs: ours for ours, theirs in _torch_dtypes().items()}
-
-
-def _view(tensor: Any) -> Array:
-    # `Tensor.numpy()` would forbid resizing the tensor for good.
-    storage, dtype = tensor.untyped_storage(), _numpy_dtypes()[tensor.dtype]
-    return strided_view(storage, tensor.data_ptr(), tensor.shape, tensor.stride(), dtype)
+from tensorstore_py._backends import torch_cuda, torch_shards, torch_state
+from tensorstore_py._backends.memory import is_broadcast
+from tensorstore_py._backends.torch_memory import (
+    from_host,
+    host_view_of,
+    numpy_dtypes,
+    torch_dtypes,
+    torch_module,
+)
+from tensorstore_py._backends.torch_shards import Sharding, is_dtensor, local_of
+from tensorstore_py._dtypes import Array, Box, DType, boxed
+from tensorstore_py.plugin import Backend, Spread, Stateful, TensorInfo, Uploader
 
 
 def _is_plain_memory(tensor: Any) -> bool:
@@ -54,7 +31,7 @@ class TorchBackend(Backend):
         return torch is not None and issubclass(cls, torch.Tensor)
 
     def describe(self, tensor: Any) -> TensorInfo:
-        torch = _torch()
+        torch = torch_module()
         if is_dtensor(tensor):
             torch_shards.check(tensor)
             return TensorInfo(tuple(tensor.shape), self.describe(local_of(tensor)).dtype)
@@ -66,9 +43,9 @@ class TorchBackend(Backend):
             raise TypeError("it is sparse or nested; store its parts, or a dense tensor")
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise TypeError(f"a {type(tensor).__name__} keeps its values elsewhere; unwrap it")
-        if tensor.dtype not in _numpy_dtypes():
+        if tensor.dtype not in numpy_dtypes():
             raise TypeError(f"dtype {tensor.dtype} cannot be stored; view it as an integer type")
-        return TensorInfo(tuple(tensor.shape), _numpy_dtypes()[tensor.dtype])
+        return TensorInfo(tuple(tensor.shape), numpy_dtypes()[tensor.dtype])
 
     def has_values(self, tensor: Any) -> bool:
         if is_dtensor(tensor):
@@ -89,32 +66,50 @@ class TorchBackend(Backend):
         if is_dtensor(tensor):
             tensor, box = torch_shards.locate(tensor, box)
         if _is_plain_memory(tensor):
-            return boxed(_view(tensor), box)
-        return _view(tensor.detach()[box].cpu().resolve_conj().resolve_neg())
+            return boxed(host_view_of(tensor), box)
+        if tensor.is_cuda:
+            return torch_cuda.download(tensor.detach()[box])
+        return host_view_of(tensor.detach()[box].cpu().resolve_conj().resolve_neg())
 
     def check(self, dtype: DType, device: Any) -> None:
-        if dtype not in _torch_dtypes():
+        if dtype not in torch_dtypes():
             raise TypeError(f"torch has no dtype {dtype}; load it with backend='numpy'")
-        if device is not None:
+        if device is not None and not isinstance(device, Sharding):
             try:
-                _torch().empty(0, device=device)
+                torch_module().empty(0, device=device)
             except (RuntimeError, AssertionError, ImportError) as error:
                 raise ValueError(f"torch cannot use device {device!r}: {error}") from error
 
     def from_numpy(self, array: Array, device: Any) -> Any:
-        dtype = _torch_dtypes()[array.dtype]
-        bits = array if array.dtype.kind == "c" else as_bits(array)
-        return _torch().from_numpy(bits).view(dtype).to("cpu" if device is None else device)
+        return from_host(array) if device is None else from_host(array).to(device)
+
+    def local_parts(self, tensor: Any) -> Sequence[tuple[Box, Any]] | None:
+        return torch_shards.local_parts(tensor) if is_dtensor(tensor) else None
+
+    def pieces(self, info: TensorInfo, device: Any) -> Sequence[tuple[Box, Any]] | None:
+        return device.pieces(info.shape) if isinstance(device, Sharding) else None
+
+    def assemble(self, info: TensorInfo, device: Any, pieces: Sequence[Any]) -> Any:
+        return device.assemble(info.shape, torch_dtypes()[info.dtype], pieces)
+
+    def settle(self, tensor: Any) -> None:
+        if tensor.is_cuda:
+            torch_cuda.settle(local_of(tensor) if is_dtensor(tensor) else tensor)
+
+    def uploader(self, device: Any) -> Uploader | None:
+        torch = torch_module()
+        is_cuda = torch.cuda.is_available() and torch.device(device).type == "cuda"
+        return torch_cuda.CudaUploader(device) if is_cuda else None
 
     def host_view(self, tensor: Any) -> Array | None:
         if not _is_plain_memory(tensor):
             return None
-        _torch().autograd.graph.increment_version(tensor)  # so that autograd sees the write
-        return _view(tensor)
+        torch_module().autograd.graph.increment_version(tensor)  # so that autograd sees the write
+        return host_view_of(tensor)
 
     def is_mutable(self, tensor: Any) -> bool:
         if is_dtensor(tensor):
-            return False
+            return self.is_mutable(local_of(tensor))
         return self.has_values(tensor) and not is_broadcast(tensor.shape, tensor.stride())
 
     def assign(self, tensor: Any, array: Array) -> None:
@@ -129,10 +124,10 @@ class TorchBackend(Backend):
         return place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
     def device_of(self, tensor: Any) -> Any:
-        return None if tensor.is_meta else tensor.device
+        return torch_shards.device_of(tensor)
 
     def as_type(self, tensor: Any, cls: type) -> Any:
-        parameter = _torch().nn.Parameter
+        parameter = torch_module().nn.Parameter
         if issubclass(cls, parameter):
             return parameter(
                 tensor, requires_grad=tensor.is_floating_point() or tensor.is_complex()

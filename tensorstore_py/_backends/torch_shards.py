@@ -2,16 +2,14 @@
 
 import itertools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from tensorstore_py._backends.torch_cuts import Cutting, Runs, Split, nested, spread_over
-from tensorstore_py._dtypes import Shape
+from tensorstore_py._dtypes import Box, Shape
 from tensorstore_py.plugin import Spread
-
-_Box = tuple[slice, ...]
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -58,6 +56,43 @@ class Sharding:
         cutting, coordinate = self.cutting(shape), self.mesh.get_coordinate()
         return None if coordinate is None else cutting.held_at(coordinate)
 
+    def pieces(self, shape: Shape) -> list[tuple[Box, Any]]:
+        return [(whole, self.mesh.device_type) for whole, _ in _boxes(self.held(shape))]
+
+    def assemble(self, shape: Shape, dtype: Any, pieces: Sequence[Any]) -> Any:
+        torch, held = sys.modules["torch"], self.held(shape)
+        if len(pieces) == 1:
+            local = pieces[0]
+        else:
+            local_shape = (0,) if held is None else _local_shape(held)
+            local = torch.empty(local_shape, dtype=dtype, device=self.mesh.device_type)
+            for (_, box), piece in zip(_boxes(held), pieces, strict=True):
+                local[box] = piece
+        specs = import_module("torch.distributed.tensor._dtensor_spec")
+        whole = torch.empty(shape, dtype=dtype, device="meta")
+        meta = specs.TensorMeta(whole.shape, whole.stride(), dtype)
+        # Not `from_local`, which would forget the order of the cuts.
+        spec = specs.DTensorSpec(
+            self.mesh, self.placements, meta, self.order, None if self.order is None else False
+        )
+        return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
+
+    def replicated(self) -> "Sharding":
+        replicate = sys.modules["torch.distributed.tensor"].Replicate()
+        return Sharding(self.mesh, (replicate,) * len(self.placements))
+
+
+def device_of(tensor: Any) -> Any:
+    if is_dtensor(tensor):
+        return Sharding.of(tensor)
+    return None if tensor.is_meta or tensor.is_cpu else tensor.device
+
+
+def local_parts(tensor: Any) -> list[tuple[Box, Any]]:
+    local = local_of(tensor).detach()
+    held = Sharding.of(tensor).held(tuple(tensor.shape))
+    return [(whole, local[box]) for whole, box in _boxes(held)]
+
 
 def local_of(tensor: Any) -> Any:
     with sys.modules["torch"].no_grad():
@@ -93,7 +128,7 @@ def identity(tensor: Any) -> Hashable:
     return view, local.dtype, local.is_conj(), local.is_neg(), tensor.shape, Sharding.of(tensor)
 
 
-def locate(tensor: Any, box: _Box) -> tuple[Any, _Box]:
+def locate(tensor: Any, box: Box) -> tuple[Any, Box]:
     """Turn a box of the whole tensor into a box of the local one."""
     shape = tuple(tensor.shape)
     whole = (slice(None),) * (len(shape) - len(box))
@@ -114,7 +149,7 @@ def _local_shape(held: tuple[Runs, ...]) -> Shape:
     return tuple(sum(map(len, runs)) for runs in held)
 
 
-def _boxes(held: tuple[Runs, ...] | None) -> Iterator[tuple[_Box, _Box]]:
+def _boxes(held: tuple[Runs, ...] | None) -> Iterator[tuple[Box, Box]]:
     """Give each box that is held here: in the whole tensor, and in the local one."""
     if held is None:
         return

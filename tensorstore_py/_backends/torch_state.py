@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from tensorstore_py._backends import torch_shards
 from tensorstore_py.plugin import Stateful, TensorInfo
 
 # Each of torch's optimizers has its own mix of these, in every release.
@@ -36,7 +37,10 @@ def stateful(torch: Any, value: Any) -> Stateful | None:
         )
     if isinstance(value, torch.optim.Optimizer):
         return Stateful(
-            value.state_dict, value.load_state_dict, check=partial(_check_optimizer, value)
+            value.state_dict,
+            value.load_state_dict,
+            check=partial(_check_optimizer, value),
+            device_for=partial(_device_for_state, value),
         )
     if isinstance(value, torch.Generator):
         return Stateful(value.get_state, value.set_state, check=partial(_check_generator, value))
@@ -70,6 +74,21 @@ def _check_optimizer(optimizer: Any, stored: Any) -> list[str]:
             f"the stored state is from another kind of optimizer than {type(optimizer).__name__}"
         ]
     return list(_misshapen_state(optimizer, stored))
+
+
+def _device_for_state(optimizer: Any, stored: Any, path: tuple[Any, ...], info: TensorInfo) -> Any:
+    """Place state as its parameter is placed, since a fresh optimizer has none to imitate."""
+    if len(path) < 3 or path[0] != "state" or path[2] == "step":
+        return None
+    for ours, theirs in zip(optimizer.param_groups, stored["param_groups"], strict=False):
+        if path[1] in theirs["params"]:
+            parameter = ours["params"][theirs["params"].index(path[1])]
+            device = torch_shards.device_of(parameter)
+            if info.shape == tuple(parameter.shape):
+                return device
+            is_sharded = isinstance(device, torch_shards.Sharding)
+            return device.replicated() if is_sharded and info.shape else None
+    return None
 
 
 def _misshapen_state(optimizer: Any, stored: dict[str, Any]) -> Iterator[str]:

@@ -24,11 +24,24 @@ class Channel(ABC):
     Both calls take flat, writable arrays of bytes, and give a function that waits for the end.
     """
 
+    largest_worth_sending = 8 << 20
+    """A larger cell is written by its holder, however many objects that makes."""
+
     @abstractmethod
     def send(self, rank: int, data: Array) -> Wait: ...
 
     @abstractmethod
     def receive(self, rank: int, out: Array) -> Wait: ...
+
+
+class NoChannel(Channel):
+    """That of a process alone, which has nobody to talk to."""
+
+    def send(self, rank: int, data: Array) -> Wait:
+        raise IndexError(rank)
+
+    def receive(self, rank: int, out: Array) -> Wait:
+        raise IndexError(rank)
 
 
 class GlooChannel(Channel):
@@ -65,6 +78,8 @@ def _timeout_of(group: Any) -> Any:
 
 class JaxChannel(Channel):
     """The key-value store of `jax.distributed`, which involves no device."""
+
+    largest_worth_sending = 256 << 10  # everything passes through one process
 
     def __init__(self, client: Any, rank: int, name: str) -> None:
         self._client, self._rank, self._name = client, rank, name

@@ -4,7 +4,7 @@ import json
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, TypeVar
@@ -13,11 +13,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tensorstore_py import _errors
-from tensorstore_py._distributed.channels import Channel, GlooChannel, JaxChannel
+from tensorstore_py._distributed.channels import Channel, GlooChannel, JaxChannel, NoChannel
 from tensorstore_py._dtypes import Array
 from tensorstore_py._errors import ArgumentError, MismatchError, RankError, UnsupportedError
 
 LEADER = 0
+_OBJECT_BYTES_PER_CELL = 64 << 10  # the more ranks, the dearer each request
 
 _T = TypeVar("_T")
 
@@ -35,36 +36,18 @@ class Group:
         self.members = tuple(members)
         """Each rank's global process number, by which a `Spread` names it."""
         self.size = len(members)
+        self.process = self.members[rank]
         self._channel = channel
         self._breakage: str | None = None
+
+    def least_object_bytes(self, cells: int) -> int:
+        """Give the size below which ranks join their cells of a tensor rather than write each."""
+        return min(max(cells, 4) * _OBJECT_BYTES_PER_CELL, self._channel.largest_worth_sending)
 
     def decide(
         self, step: str, report: Callable[[], Any], verdict: Callable[[Sequence[Any]], Any]
     ) -> Any:
         """Run `report` on every rank, and give them all the leader's `verdict` on the results."""
-        return self.scatter(step, report, lambda reports: [verdict(reports)] * self.size)
-
-    def from_leader(self, step: str, compute: Callable[[], Any]) -> Any:
-        """Give every rank what the leader alone computes."""
-        return self.decide(step, lambda: None, lambda _: compute())
-
-    def all_gather(self, step: str, report: Callable[[], Any]) -> list[Any]:
-        """Give every rank the results of all."""
-        return list(self.decide(step, report, list))
-
-    def together(self, step: str, work: Callable[[], _T]) -> _T:
-        """Give this rank's own result, of any type, once `work` has succeeded on every rank."""
-        results: list[_T] = []
-        self.decide(step, lambda: results.append(work()), lambda _: None)
-        return results[0]
-
-    def scatter(
-        self,
-        step: str,
-        report: Callable[[], Any],
-        verdicts: Callable[[Sequence[Any]], Sequence[Any]],
-    ) -> Any:
-        """Do `decide`, with a verdict for each rank."""
         self._check_whole()
         own_error = None
         try:
@@ -73,11 +56,12 @@ class Group:
             own_error, message = error, _pack(self._failure(error))
         with self._talking():
             if self.rank == LEADER:
-                reply, leader_error = self._lead(step, message, verdicts)
+                answer, leader_error = self._lead(step, message, verdict)
                 own_error = own_error or leader_error
             else:
                 self._send(LEADER, message)
-                reply = _unpack(self._receive(LEADER))
+                answer = self._receive(LEADER)
+        reply = _unpack(answer)
         self._breakage = reply.get("breakage")
         if own_error is not None:
             raise own_error
@@ -85,18 +69,34 @@ class Group:
             raise _rebuilt(**reply["error"])
         return reply["value"]
 
-    def exchange(self, outgoing: Mapping[int, Array], incoming: Mapping[int, Array]) -> None:
-        """Send and fill flat arrays of bytes, by rank. Both ends must know each one's length."""
+    def from_leader(self, step: str, compute: Callable[[], Any]) -> Any:
+        """Give every rank what the leader alone computes."""
+        return self.decide(step, lambda: None, lambda _: compute())
+
+    def together(self, step: str, work: Callable[[], _T]) -> _T:
+        """Give this rank's own result, of any type, once `work` has succeeded on every rank."""
+        results: list[_T] = []
+        self.decide(step, lambda: results.append(work()), lambda _: None)
+        return results[0]
+
+    def exchange(
+        self, outgoing: Iterable[tuple[int, Array]], incoming: Mapping[int, Array]
+    ) -> None:
+        """Send and fill flat arrays of bytes, by rank. Both ends must know each one's length.
+
+        Each is sent before the next is drawn, so only one is held at a time.
+        """
         self._check_whole()
         with self._talking():
             waits = [self._channel.receive(rank, out) for rank, out in incoming.items()]
-            waits += [self._channel.send(rank, data) for rank, data in outgoing.items()]
+            for rank, data in outgoing:
+                self._channel.send(rank, data)()
             for wait in waits:
                 wait()
 
     def _lead(
-        self, step: str, own: bytes, verdicts: Callable[[Sequence[Any]], Sequence[Any]]
-    ) -> tuple[Any, BaseException | None]:
+        self, step: str, own: bytes, verdict: Callable[[Sequence[Any]], Any]
+    ) -> tuple[bytes, BaseException | None]:
         """Hear every rank out, even after a failure, so that none is still at work. Answer all."""
         messages, lost = {LEADER: own}, {}
         for rank in range(1, self.size):
@@ -108,24 +108,17 @@ class Group:
         if lost:
             rank, cause = next(iter(lost.items()))
             breakage = f"rank {rank} died, or did not answer within the group's timeout ({cause})"
-            replies = [{"breakage": breakage, "error": {"message": breakage}}] * self.size
+            answer = _pack({"breakage": breakage, "error": {"message": breakage}})
         else:
             try:
-                replies = [{"value": each} for each in verdicts(_Reports(step, messages))]
+                answer = _pack({"value": verdict(_values(step, messages))})
             except _RankFailed as failed:
-                replies = [failed.args[0]] * self.size
+                answer = _pack(failed.args[0])
             except BaseException as error:
-                own_error, replies = error, [self._failure(error)] * self.size
-        packed: dict[int, bytes] = {}  # most often, all get the same
-        for rank in messages:
-            same = id(replies[rank].get("value"))
-            if same not in packed:
-                packed[same] = _pack(replies[rank])
-            if rank == LEADER:
-                answer = _unpack(packed[same])
-            else:
-                with suppress(RuntimeError):  # the verdict stands, and the next step will notice
-                    self._send(rank, packed[same])
+                own_error, answer = error, _pack(self._failure(error))
+        for rank in messages.keys() - {LEADER}:
+            with suppress(RuntimeError):  # the verdict stands, and the next step will notice
+                self._send(rank, answer)
         return answer, own_error
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
@@ -168,27 +161,20 @@ class _RankFailed(Exception):
     """Carries a rank's failure, as it is sent."""
 
 
-class _Reports(Sequence[Any]):
-    """Each rank's value. Equal messages are parsed once, and give the same object."""
-
-    def __init__(self, step: str, messages: Mapping[int, bytes]) -> None:
-        parsed = {message: _unpack(message) for message in set(messages.values())}
-        self._reports = [parsed[message] for message in messages.values()]
-        for report in self._reports:
-            if "error" in report:
-                raise _RankFailed(report)
-        for rank, report in enumerate(self._reports):
-            if report["step"] != step:
-                raise ArgumentError(
-                    f"rank {LEADER} is at {step!r} and rank {rank} at {report['step']!r};"
-                    " every rank of a group must make the same calls in the same order"
-                )
-
-    def __len__(self) -> int:
-        return len(self._reports)
-
-    def __getitem__(self, rank: Any) -> Any:
-        return self._reports[rank]["value"]
+def _values(step: str, messages: Mapping[int, bytes]) -> list[Any]:
+    """Give each rank's value. Equal messages are parsed once, and give the same object."""
+    parsed = {message: _unpack(message) for message in set(messages.values())}
+    reports = [parsed[message] for message in messages.values()]
+    for report in reports:
+        if "error" in report:
+            raise _RankFailed(report)
+    for rank, report in enumerate(reports):
+        if report["step"] != step:
+            raise ArgumentError(
+                f"rank {LEADER} is at {step!r} and rank {rank} at {report['step']!r};"
+                " every rank of a group must make the same calls in the same order"
+            )
+    return [report["value"] for report in reports]
 
 
 def _pack(value: Any) -> bytes:
@@ -210,12 +196,14 @@ _torch_groups: WeakKeyDictionary[Any, dict[str, Group]] = WeakKeyDictionary()
 _jax_groups: dict[tuple[Any, str], Group] = {}
 
 
-def group_of(value: object, *, background: bool = False) -> Group:
+def group_of(value: object, purpose: str = "blocking") -> Group:
     """Give the group for a `group=` argument. This waits for nobody: its first step connects.
 
-    With `background` it has a channel apart, on which one thread may work beside blocking calls.
+    Each purpose has a channel apart, on which one thread may work beside the others.
     """
-    name = "tensorstore_py/background" if background else "tensorstore_py/blocking"
+    if value is None:
+        return Group(0, [0], NoChannel())
+    name = f"tensorstore_py/{purpose}"
     dist = sys.modules.get("torch.distributed")
     with _lock:
         if isinstance(value, str) and value == "jax":

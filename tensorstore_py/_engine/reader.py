@@ -33,7 +33,8 @@ def read_tasks(
     for block in plan_blocks(array.grid, selection, merging):
         if reader is None or reader.shard is not block.shard:
             reader = kind(folder / block.shard.key, array, block.shard, pool)
-        yield Task(partial(reader.read, block, out), kind.COPIES * len(block.slots) * slot)
+        memory = kind.COPIES * len(block.slots) * slot
+        yield Task(partial(reader.read, block, out), memory, block.size * out.itemsize)
 
 
 class _ShardReader:
@@ -53,18 +54,10 @@ class _ShardReader:
         start = shards.index_bytes(array.grid) + block.slots.start * slot
         with self._pool.borrow(len(block.slots) * slot) as scratch:
             slots = memoryview(self._file.read_into(start, scratch))
-            with self._blaming_file():
+            with _blaming(self._file):
                 wanted = ((number, at * slot, (at + 1) * slot) for at, number in block.tiles)
                 shards.check_slots(array, slots, wanted)
             untile(block, slots, out)
-
-    @contextmanager
-    def _blaming_file(self) -> Iterator[None]:
-        try:
-            yield
-        except CorruptError as error:
-            add_context(error, before=f"in {self._file.url}, ")
-            raise
 
 
 class _CompressedShardReader(_ShardReader):
@@ -74,9 +67,6 @@ class _CompressedShardReader(_ShardReader):
 
     def __init__(self, file: Location, array: StoredArray, shard: Shard, pool: BufferPool) -> None:
         super().__init__(file, array, shard, pool)
-        assert array.compression is not None
-        self._codec = registry().stored_codec(array.compression.name)
-        self._configuration = array.compression.configuration
         self._index_lock = threading.Lock()
         self._offsets: list[int] | None = None
 
@@ -85,39 +75,54 @@ class _CompressedShardReader(_ShardReader):
         data, offsets = self._fetch(block.slots)
         ends = [offset - offsets[0] for offset in offsets]
         tiles = block.tiles
-        with self._pool.borrow(len(block.slots) * slot) as slots, self._blaming_file():
+        with self._pool.borrow(len(block.slots) * slot) as slots, _blaming(self._file):
             shards.check_slots(array, data, ((n, ends[at], ends[at + 1]) for at, n in tiles))
             for at, number in tiles:
-                payload = data[ends[at] : ends[at + 1] - shards.TRAILER_BYTES]
-                self._decode(number, payload, slots[at * slot :][: array.tile_bytes])
+                tile = slots[at * slot :][: array.tile_bytes]
+                decode_tile(array, number, data[ends[at] : ends[at + 1]], tile)
             untile(block, slots, out)
 
     def _fetch(self, slots: range) -> tuple[memoryview, list[int]]:
         """Give the bytes of these slots, and the offsets in the shard that bound each."""
-        index_bytes = shards.index_bytes(self._array.grid)
-        if len(slots) == self.shard.slots:  # the index and the tiles come in one request
-            longest = index_bytes + len(slots) * (
-                shards.longest_slot(self._array) + shards.TRAILER_BYTES
-            )
-            data = memoryview(self._file.read_at_most(longest))
-            offsets = self._decode_index(data[:index_bytes])
-            if len(data) != offsets[-1]:
-                raise CorruptError(f"{self._file.url} has {len(data)} bytes, not {offsets[-1]}")
-            return data[index_bytes:], offsets
+        file, array = self._file, self._array
+        if len(slots) == self.shard.slots:
+            return fetch_shard(file, array, self.shard)
         with self._index_lock:
             if self._offsets is None:
-                self._offsets = self._decode_index(memoryview(self._file.read(0, index_bytes)))
+                index = memoryview(file.read(0, shards.index_bytes(array.grid)))
+                with _blaming(file):
+                    self._offsets = shards.decode_index(array, self.shard, index)
         offsets = self._offsets[slots.start : slots.stop + 1]
-        return memoryview(self._file.read(offsets[0], offsets[-1])), offsets
+        return memoryview(file.read(offsets[0], offsets[-1])), offsets
 
-    def _decode_index(self, data: memoryview) -> list[int]:
-        with self._blaming_file():
-            return shards.decode_index(self._array, self.shard, data)
 
-    def _decode(self, number: int, payload: memoryview, out: memoryview) -> None:
-        try:
-            self._codec.decode(payload, self._configuration, out)
-        except (ImportError, MemoryError):
-            raise
-        except Exception as error:
-            raise CorruptError(f"tile {number} does not decompress: {error}") from error
+def fetch_shard(file: Location, array: StoredArray, shard: Shard) -> tuple[memoryview, list[int]]:
+    """Give all of a shard's slots, and the offsets that bound each, from one request."""
+    index_bytes = shards.index_bytes(array.grid)
+    longest = index_bytes + shard.slots * (shards.longest_slot(array) + shards.TRAILER_BYTES)
+    data = memoryview(file.read_at_most(longest))
+    with _blaming(file):
+        offsets = shards.decode_index(array, shard, data[:index_bytes])
+    if len(data) != offsets[-1]:
+        raise CorruptError(f"{file.url} has {len(data)} bytes, not {offsets[-1]}")
+    return data[index_bytes:], offsets
+
+
+def decode_tile(array: StoredArray, number: int, slot: memoryview, out: memoryview) -> None:
+    assert array.compression is not None
+    codec = registry().stored_codec(array.compression.name)
+    try:
+        codec.decode(slot[: -shards.TRAILER_BYTES], array.compression.configuration, out)
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        raise CorruptError(f"tile {number} does not decompress: {error}") from error
+
+
+@contextmanager
+def _blaming(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except CorruptError as error:
+        add_context(error, before=f"in {file.url}, ")
+        raise

@@ -1,5 +1,8 @@
 """Reads a checkpoint's root, telling apart absence, damage and other people's data."""
 
+from collections.abc import Callable
+
+from tensorstore_py._engine.swaps import Swapper
 from tensorstore_py._errors import CorruptError, ExistsError, NotFoundError, add_context
 from tensorstore_py._layout.documents import DOCUMENT_NAME, Document, is_foreign, parsing, unseal
 from tensorstore_py._layout.names import is_version_id
@@ -33,11 +36,14 @@ def _salvage(probe: Probe) -> str:
     if not versions:
         return ""
     return (
-        f". Each version still opens by its own URL, such as {(probe.location / versions[-1]).url}"
+        f". Each version still opens by its own URL, such as {(probe.location / versions[-1]).url},"
+        " and `repair` rebuilds the root"
     )
 
 
 def as_root(document: Document, location: Location) -> Root:
+    if document.kind == "claim":
+        raise claimed(location)
     if document.kind != "root":
         raise ExistsError(
             f"{location.url} is one {document.kind} of a checkpoint, and is never changed;"
@@ -45,6 +51,30 @@ def as_root(document: Document, location: Location) -> Root:
         )
     with parsing((location / DOCUMENT_NAME).url):
         return Root.from_json(document.ours)
+
+
+def claimed(location: Location) -> ExistsError:
+    return ExistsError(
+        f"a save with versioned=False has claimed {location.url}; if that save died, `gc` or"
+        " `remove` clears the place"
+    )
+
+
+def tagged(root: Root, tag: str | None, location: Location) -> VersionEntry:
+    by_tag = {entry.tag: entry for entry in root.versions if entry.tag is not None}
+    if tag not in by_tag:
+        tags = ", ".join(map(repr, by_tag)) or "none"
+        raise NotFoundError(f"{location.url} has no version tagged {tag!r}; its tags are: {tags}")
+    return by_tag[tag]
+
+
+def change(location: Location, edit: Callable[[Root], Root]) -> Root:
+    """Apply an edit that does no harm if made twice. Give a root that has it."""
+    swapper = Swapper(location)
+    while True:
+        root, token = read_for_swap(location)
+        if (edited := edit(root)) == root or swapper.swap(edited.encode(), token):
+            return edited
 
 
 def read_for_swap(location: Location) -> tuple[Root, object]:
@@ -60,7 +90,9 @@ def was_dropped(version: Location) -> bool:
     file = version.parent / DOCUMENT_NAME
     try:
         root = as_root(unseal(file.read_document(), file.url), version.parent)
-    except (NotFoundError, CorruptError, ExistsError):
+    except NotFoundError:  # the whole checkpoint is gone, unless it is just its root
+        return not version.list_folder()
+    except (CorruptError, ExistsError):
         return False
     return not root.names(version.name)
 

@@ -4,11 +4,13 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
+from tensorstore_py._engine.meter import Meter
 from tensorstore_py._errors import ArgumentError
 from tensorstore_py.plugin import Task
+from tensorstore_py.plugin._cancellation import POLL_SECONDS, Scope
 
 DEFAULT_MEMORY_BUDGET = 512 << 20
 _PLANNED_AHEAD = 32
@@ -18,14 +20,25 @@ _PLANNED_AHEAD = 32
 class Limits:
     concurrency: int
     memory: int
+    meter: Meter = field(default_factory=Meter)
 
     @classmethod
-    def of(cls, concurrency: int | None, memory_budget: int | None, default: int) -> "Limits":
+    def of(
+        cls,
+        concurrency: int | None,
+        memory_budget: int | None,
+        default: int,
+        meter: Meter | None = None,
+    ) -> "Limits":
         """Check what the caller passed, and fill in the rest."""
         return cls(
             positive(concurrency, "concurrency") or default,
             positive(memory_budget, "memory_budget") or DEFAULT_MEMORY_BUDGET,
+            meter or Meter(),
         )
+
+    def with_memory(self, memory: int) -> "Limits":
+        return Limits(self.concurrency, max(memory, 1), self.meter)
 
 
 def positive(value: object, name: str) -> int | None:
@@ -39,7 +52,8 @@ def positive(value: object, name: str) -> int | None:
 def run_tasks(tasks: Iterable[Task], limits: Limits) -> None:
     """Run every task, or stop at the first error and raise it.
 
-    Tasks are drawn a few at a time. None is still running when this returns or raises.
+    Tasks are drawn a few at a time. None is still running when this returns or raises, except
+    that after Ctrl-C a stalled request is left to end by itself.
     A task that exceeds the memory budget by itself runs alone.
     """
     _Run(tasks, limits).finish()
@@ -68,20 +82,22 @@ class _Run:
         self._lock = threading.Lock()
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._helpers: list[threading.Thread] = []
-        self._held_by_helpers: list[threading.Lock] = []
+        self._held_by_helpers: dict[threading.Thread, threading.Lock] = {}
+        self._scope = Scope()
         self._running = 0
         self._memory = 0
         self._error: BaseException | None = None
 
     def finish(self) -> None:
         try:
-            self._work()
+            self._scope.run(self._work)
             self._await_helpers()
         except BaseException as interruption:
             if isinstance(self._error, KeyboardInterrupt):
                 raise  # a second Ctrl-C gives up on stalled requests
             with self._lock:
                 self._error = interruption
+            self._scope.cancel(interruption)
             self._wakeups.put(None)
             self._await_helpers()
         if self._error is not None:
@@ -90,29 +106,32 @@ class _Run:
             raise error
 
     def _await_helpers(self) -> None:
-        for working in self._held_by_helpers:  # one that is not listed yet will find no task
-            with working:
-                pass
-        for helper in self._helpers:
-            if helper.is_alive():
-                helper.join()
+        # One that is not listed yet will find no task.
+        for helper, working in list(self._held_by_helpers.items()):
+            while not self._scope.gives_up_on(helper):
+                if working.acquire(timeout=POLL_SECONDS):
+                    working.release()
+                    helper.join()
+                    break
 
     def _help(self) -> None:
         working = threading.Lock()
         with working:
-            self._held_by_helpers.append(working)
-            self._work()
+            self._held_by_helpers[threading.current_thread()] = working
+            self._scope.run(self._work)
 
     def _work(self) -> None:
         try:
             task = self._take(None)
             while task is not None:
                 task.run()
+                self._limits.meter.advance(task.nbytes)
                 task = self._take(task)
         except BaseException as error:
             with self._lock:
                 if self._error is None or isinstance(error, KeyboardInterrupt):
                     self._error = error
+            self._scope.cancel(error)
         self._wakeups.put(None)  # each thread that leaves wakes the next
 
     def _take(self, finished: Task | None) -> Task | None:

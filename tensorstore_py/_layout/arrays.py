@@ -42,9 +42,7 @@ class StoredArray:
 
 
 def check_limits(grid: Grid, dtype: DType) -> None:
-    _limits.DIMENSIONS.check(len(grid.shape))
-    # numpy refuses vast sides even beside a side of zero.
-    _limits.TENSOR_BYTES.check(math.prod(filter(None, grid.shape)) * dtype.itemsize)
+    _limits.check_shape(grid.shape, dtype.itemsize)
     _limits.TILE_BYTES.check(math.prod(grid.tile) * dtype.itemsize)
     _limits.TILES_PER_SHARD.check(math.prod(grid.tiles_per_shard))
     _limits.SHARDS.check(math.prod(grid.shard_counts))

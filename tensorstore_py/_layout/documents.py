@@ -15,8 +15,9 @@ FORMAT_VERSION = 1
 DOCUMENT_NAME = "zarr.json"
 OURS = "tensorstore_py"
 
-Kind = Literal["root", "version", "array"]
+Kind = Literal["root", "version", "array", "claim"]
 
+_NODE_TYPES = {"array": "array", "claim": "unfinished"}  # no Zarr reader may open a claim
 _SEAL_START = b'{"attributes":{"tensorstore_py.crc32c":"'
 _SEAL_END = len(_SEAL_START) + 8
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
@@ -38,7 +39,7 @@ def zarr_node(kind: Kind, ours: dict[str, Any], **members: Any) -> dict[str, Any
     return {
         "attributes": {OURS: {"format": FORMAT_VERSION, "kind": kind, **ours}},
         "zarr_format": 3,
-        "node_type": "array" if kind == "array" else "group",
+        "node_type": _NODE_TYPES.get(kind, "group"),
         **members,
     }
 

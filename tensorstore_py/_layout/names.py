@@ -6,7 +6,7 @@ from datetime import datetime
 
 from tensorstore_py._layout.documents import DOCUMENT_NAME
 
-_VERSION = re.compile(r"v-\d{8}-\d{6}-[0-9a-f]{12}")
+_VERSION = re.compile(r"v-([0-9]{8})-([0-9]{6})-[0-9a-f]{12}")
 _ORDINARY = re.compile(r"(?!__)[A-Za-z0-9_]([A-Za-z0-9_.-]{0,198}[A-Za-z0-9_-])?")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
 _UNSAFE_RUN = re.compile(r"[^A-Za-z0-9-]+")
@@ -18,7 +18,22 @@ def new_version_id(time: datetime) -> str:
 
 
 def is_version_id(name: str) -> bool:
-    return _VERSION.fullmatch(name) is not None
+    try:
+        time_of(name)
+    except ValueError:
+        return False
+    return True
+
+
+def time_of(version_id: str) -> datetime:
+    """Give the second in which a version's save began."""
+    if not (match := _VERSION.fullmatch(version_id)):
+        raise ValueError(f"{version_id!r} is not the name of a version")
+    return datetime.fromisoformat(f"{match[1]}T{match[2]}Z")
+
+
+def pack_name(dtype_name: str, number: int) -> str:
+    return f"pack~{dtype_name}~{number}"  # no tensor's name has two tildes
 
 
 class ArrayNamer:

@@ -1,14 +1,16 @@
 """The root document: which versions a checkpoint has. Replacing it commits a save."""
 
 import secrets
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self
 
 from tensorstore_py._layout.documents import natural, optional_text, seal, zarr_node
-from tensorstore_py._layout.names import is_version_id
+from tensorstore_py._layout.names import time_of
 
 _COMMITS_REMEMBERED = 128
+_CONDEMNED_REMEMBERED = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +38,13 @@ class VersionEntry:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        if not is_version_id(data["id"]):
-            raise ValueError(f"{data['id']!r} is not the name of a version")
+        time_of(data["id"])
+        if (time := datetime.fromisoformat(data["time"])).tzinfo is None:
+            raise ValueError("a version's time has no offset")
         return cls(
             data["id"],
             optional_text(data["tag"]),
-            datetime.fromisoformat(data["time"]),
+            time,
             natural(data["nbytes"]),
             bool(data["rotating"]),
         )
@@ -57,6 +60,9 @@ class Root:
     """The ids of the latest commits, by which a writer recognises its own."""
     identity: str = field(default_factory=lambda: secrets.token_hex(8))
     """Never changes, so a writer can tell a checkpoint from a later one at the same URL."""
+    condemned: tuple[str, ...] = ()
+    """The latest leftovers that `gc` set out to delete. They can no longer be committed."""
+    condemned_count: int = 0
 
     def with_version(self, new: VersionEntry, keep: int | None) -> "Root":
         versions = [old for old in self.versions if not new.takes_slot_of(old)] + [new]
@@ -64,7 +70,20 @@ class Root:
             expired = {entry.id for entry in [v for v in versions if v.rotating][:-keep]}
             versions = [entry for entry in versions if entry.id not in expired]
         commits = (*self.commits, new.id)[-_COMMITS_REMEMBERED:]
-        return Root(self.sequence + 1, tuple(versions), commits, self.identity)
+        return replace(self, sequence=self.sequence + 1, versions=tuple(versions), commits=commits)
+
+    def without(self, version_id: str) -> "Root":
+        return replace(self, versions=tuple(v for v in self.versions if v.id != version_id))
+
+    def condemning(self, folders: Iterable[str]) -> "Root":
+        """Condemn those of the folders that are no versions."""
+        new = [name for name in folders if not self.names(name) and name not in self.condemned]
+        kept = (*self.condemned[-_CONDEMNED_REMEMBERED:], *new) if new else self.condemned
+        return replace(self, condemned=kept, condemned_count=self.condemned_count + len(new))
+
+    def may_have_condemned(self, version_id: str, since: "Root") -> bool:
+        forgot_some = self.condemned_count - since.condemned_count > len(self.condemned)
+        return forgot_some or version_id in self.condemned
 
     def names(self, version_id: str) -> bool:
         return any(entry.id == version_id for entry in self.versions)
@@ -79,6 +98,8 @@ class Root:
             "current": self.versions[-1].id if self.versions else None,
             "versions": [entry.to_json() for entry in self.versions],
             "commits": list(self.commits),
+            "condemned": list(self.condemned),
+            "condemned_count": self.condemned_count,
         }
         return seal(zarr_node("root", ours))
 
@@ -88,4 +109,5 @@ class Root:
         if ours["current"] != (versions[-1].id if versions else None):
             raise ValueError("the current version is not the last one")
         commits = tuple(map(str, ours["commits"]))
-        return cls(natural(ours["sequence"]), versions, commits, str(ours["identity"]))
+        condemned = tuple(map(str, ours["condemned"])), natural(ours["condemned_count"])
+        return cls(natural(ours["sequence"]), versions, commits, str(ours["identity"]), *condemned)

@@ -45,6 +45,11 @@ class Block:
     """The slots that the range covers, wanted or not."""
 
     @cached_property
+    def size(self) -> int:
+        """How many elements it gives to the result."""
+        return math.prod(sum(span.tiles * span.width for span in spans) for spans in self.spans)
+
+    @cached_property
     def tiles(self) -> list[tuple[int, int]]:
         """Each wanted tile's slot, counted from the block's start, and its number."""
         found = [(-self.slots.start, 0)]

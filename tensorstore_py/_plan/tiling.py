@@ -1,7 +1,9 @@
 """Chooses an array's tiles and shards, so that tensor-parallel shares cost their own bytes."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 from tensorstore_py._dtypes import Shape
 from tensorstore_py._layout.grid import Grid, ceil_div
@@ -13,6 +15,8 @@ _MAX_TILE_BYTES = 256 << 10
 _MAX_ROW_COST = _SHARES * _MAX_TILE_BYTES
 _MAX_SHARD_BYTES = 16 << 20
 _MAX_SHARD_TILES = 4096
+# A job of this many ranks meets a limit on requests before it lacks requests to run in parallel.
+_CELLS_FOR_DOUBLE_SHARDS = 256
 # Below this length, an axis is cut only where it divides: padding would be a large part of it.
 _PADDABLE_LENGTH = 256
 # A side that does not divide a share stays under this fraction of it, to bound the overlap.
@@ -22,11 +26,36 @@ LARGE_ARRAY_BYTES = 16 << 20
 """From this size on, an array is laid out and read for fewest bytes, not fewest requests."""
 
 
+class Cells(NamedTuple):
+    """How a tensor is divided among the ranks that save it."""
+
+    periods: Shape
+    """For each axis, a length that divides every cut; 0 if it has none."""
+    counts: Shape
+    least_bytes: int
+    """Rather than write smaller objects, ranks exchange their parts."""
+
+    @classmethod
+    def of(cls, cuts: tuple[Shape, ...], least_bytes: Callable[[int], int]) -> "Cells | None":
+        counts = tuple(len(bounds) - 1 for bounds in cuts)
+        if math.prod(counts) == 1:
+            return None
+        periods = tuple(math.gcd(*bounds[1:-1]) for bounds in cuts)
+        return cls(periods, counts, least_bytes(math.prod(counts)))
+
+
 @lru_cache(maxsize=4096)
-def choose_grid(shape: Shape, itemsize: int, tile: Shape | None = None) -> Grid:
+def choose_grid(
+    shape: Shape, itemsize: int, tile: Shape | None = None, cells: Cells | None = None
+) -> Grid:
     """Lay out an array, in tiles of the given shape or of a good one."""
     lengths = tuple(max(length, 1) for length in shape)  # Zarr allows no side of zero
-    tile = _choose_tile(lengths, itemsize) if tile is None else tuple(map(min, tile, lengths))
+    if tile is not None:
+        tile = tuple(map(min, tile, lengths))
+    else:
+        tile = _choose_tile(lengths, itemsize)
+        aligned = tuple(map(math.gcd, tile, cells.periods)) if cells else tile
+        tile = aligned if math.prod(aligned) * itemsize >= _MIN_TILE_BYTES else tile
     counts = list(map(ceil_div, lengths, tile))
     order = tuple(range(len(shape)))
     if math.prod(shape) * itemsize >= LARGE_ARRAY_BYTES:
@@ -34,8 +63,28 @@ def choose_grid(shape: Shape, itemsize: int, tile: Shape | None = None) -> Grid:
         # kinds of share are then one range in each shard that they touch.
         counts[0] = ceil_div(counts[0], _SHARES)
         order = (*order[1:], 0)
-    room = min(_MAX_SHARD_BYTES // (math.prod(tile) * itemsize), _MAX_SHARD_TILES)
-    return Grid(shape, tile, _fit_shard(counts, max(room, 1)), order)
+    is_vast_job = cells is not None and math.prod(cells.counts) >= _CELLS_FOR_DOUBLE_SHARDS
+    most_bytes = _MAX_SHARD_BYTES * (2 if is_vast_job else 1)
+    room = min(most_bytes // (math.prod(tile) * itemsize), _MAX_SHARD_TILES)
+    grid = Grid(shape, tile, _fit_shard(counts, max(room, 1)), order)
+    return grid if cells is None else _fit_cells(grid, itemsize, cells)
+
+
+def _fit_cells(grid: Grid, itemsize: int, cells: Cells) -> Grid:
+    """Keep each shard inside one cell, where that does not make shards tiny."""
+    if not any(period % side for period, side in zip(cells.periods, grid.tile, strict=True)):
+        counts = tuple(
+            next(count for count in range(most, 0, -1) if period // side % count == 0)
+            for period, side, most in zip(
+                cells.periods, grid.tile, grid.tiles_per_shard, strict=True
+            )
+        )
+        if math.prod(counts) * math.prod(grid.tile) * itemsize >= cells.least_bytes:
+            return Grid(grid.shape, grid.tile, counts, grid.order)
+    if cells.counts[0] == math.prod(cells.counts) > _SHARES:
+        # Many ranks each have a few rows, and will want them back: one range, in row-major order.
+        return Grid(grid.shape, grid.tile, grid.tiles_per_shard, tuple(sorted(grid.order)))
+    return grid
 
 
 def _choose_tile(shape: Shape, itemsize: int) -> Shape:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorstore_py._caching import cached_property
-from tensorstore_py._dtypes import Array, Shape
+from tensorstore_py._dtypes import Array, Box, Shape, box_shape
 from tensorstore_py._plan.indexing import parse_index
 from tensorstore_py.plugin._source import Selection
 
@@ -161,6 +161,14 @@ def bands(shape: Shape, max_elements: int) -> Iterator[tuple[Any, ...]]:
     for outer in itertools.product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], step):
             yield (*(slice(at, at + 1) for at in outer), slice(start, start + step))
+
+
+def box_bands(box: Box, max_elements: int) -> Iterator[Box]:
+    """Do `bands` on a box, giving each with a start and a stop on every axis."""
+    for band in bands(box_shape(box), max_elements):
+        cut = () if band == (Ellipsis,) else band
+        spans = (range(side.start, side.stop)[part] for side, part in zip(box, cut, strict=False))
+        yield (*(slice(span.start, span.stop) for span in spans), *box[len(cut) :])
 
 
 def _shape(pick: range | Array) -> Shape:

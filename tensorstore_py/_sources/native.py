@@ -8,6 +8,7 @@ from typing import Any
 from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine import roots
 from tensorstore_py._engine.buffers import BufferPool
+from tensorstore_py._engine.packs import Wanted, unpack_tasks
 from tensorstore_py._engine.reader import read_tasks
 from tensorstore_py._errors import (
     CorruptError,
@@ -19,8 +20,8 @@ from tensorstore_py._errors import (
 )
 from tensorstore_py._layout import arrays
 from tensorstore_py._layout.documents import DOCUMENT_NAME, Document, parsing, unseal
-from tensorstore_py._layout.manifest import Manifest, StoredTensor
-from tensorstore_py._layout.root import Root, VersionEntry
+from tensorstore_py._layout.manifest import Contents, Manifest
+from tensorstore_py._layout.root import VersionEntry
 from tensorstore_py._tree import encoding
 from tensorstore_py._tree.nodes import shown, tensor_paths
 from tensorstore_py.plugin import (
@@ -46,31 +47,25 @@ class NativeFormat(Format):
             return None
         location = probe.location
         if document.kind == "root":
-            entry = _choose(roots.as_root(document, location), probe.tag, location)
-            return _open_version(location / entry.id, entry)
+            root = roots.as_root(document, location)
+            if root.versions:
+                newest = probe.tag is None
+                entry = root.versions[-1] if newest else roots.tagged(root, probe.tag, location)
+                return open_version(location / entry.id)
+        if document.kind in ("root", "claim"):
+            raise NotFoundError(f"no save to {location.url} has finished")
         if document.kind == "array":
             return _array_source(location, document)
         return _version_source(location, document)[0]
 
 
-def _choose(root: Root, tag: str | None, location: Location) -> VersionEntry:
-    if not root.versions:
-        raise NotFoundError(f"no save to {location.url} has finished")
-    if tag is None:
-        return root.versions[-1]
-    tagged = {entry.tag: entry for entry in root.versions if entry.tag is not None}
-    if tag not in tagged:
-        tags = ", ".join(map(repr, tagged)) or "none"
-        raise NotFoundError(f"{location.url} has no version tagged {tag!r}; its tags are: {tags}")
-    return tagged[tag]
-
-
-def _open_version(folder: Location, entry: VersionEntry) -> Source:
+def open_version(folder: Location) -> Source:
+    """Open a version that a root has named."""
     file = folder / DOCUMENT_NAME
-    with _explaining_absence(folder):
+    with explaining_absence(folder):
         data = file.read_document()
     source, found = _version_source(folder, unseal(data, file.url))
-    if found.id != entry.id:
+    if found.id != folder.name:
         raise CorruptError(f"{file.url} belongs to another version, {found.id}")
     return source
 
@@ -79,9 +74,9 @@ def _version_source(folder: Location, document: Document) -> tuple["NativeSource
     with parsing((folder / DOCUMENT_NAME).url):
         manifest = Manifest.from_document(document)
         tree = encoding.decode(manifest.tree)
-        if not {ref.key for _, ref in tensor_paths(tree)} <= manifest.tensors.keys():
+        if not {ref.key for _, ref in tensor_paths(tree)} <= manifest.contents.tensors.keys():
             raise ValueError("the tree names a tensor that is not stored")
-        source = NativeSource(folder, manifest.tensors, tree)
+        source = NativeSource(folder, manifest.contents, tree)
         source.metadata = dict(encoding.decode(manifest.metadata))
     source.version = roots.version_of(manifest.entry, folder)
     return source, manifest.entry
@@ -89,83 +84,90 @@ def _version_source(folder: Location, document: Document) -> tuple["NativeSource
 
 def _array_source(folder: Location, document: Document) -> Source:
     with parsing((folder / DOCUMENT_NAME).url):
-        tensor = StoredTensor(arrays.from_node(document.node), backend=None, variant=None)
-    source = NativeSource(folder.parent, {folder.name: tensor}, TensorRef(folder.name))
+        array = arrays.from_node(document.node)
+    contents = Contents(
+        {folder.name: array}, {folder.name: TensorInfo(array.grid.shape, array.dtype)}
+    )
+    source = NativeSource(folder.parent, contents, TensorRef(folder.name))
     source.url = folder.url
     return source
 
 
 @contextmanager
-def _explaining_absence(version: Location) -> Iterator[None]:
+def explaining_absence(version: Location) -> Iterator[None]:
     """Every object is written, so a missing one means damage, or that its version is gone."""
     try:
         yield
     except NotFoundError as error:
         if roots.was_dropped(version):
             raise VersionReplacedError(
-                f"a later save replaced {version.url}; open the checkpoint again, or save with"
-                " tag= or keep= so that versions stay"
+                f"a later save replaced {version.url}, or it was removed; open the checkpoint"
+                " again, or save with tag= or keep= so that versions stay"
             ) from None
         raise CorruptError(str(error)) from error
 
 
 class NativeSource(Source):
-    def __init__(self, folder: Location, stored: dict[str, StoredTensor], tree: Any) -> None:
+    def __init__(self, folder: Location, contents: Contents, tree: Any) -> None:
         self.url = folder.url
-        self.tensors = {
-            key: TensorInfo(each.array.grid.shape, each.array.dtype, each.backend, each.variant)
-            for key, each in stored.items()
-        }
-        self._folder = folder
-        self._stored = stored
+        self.tensors = contents.tensors
+        self.folder = folder
+        self.contents = contents
         self._tree = tree
 
     @property
     def concurrency(self) -> int:
-        return self._folder.store.concurrency
+        return self.folder.store.concurrency
 
     def tree(self) -> Any:
         return self._tree
 
-    def chunks(self, key: str) -> Shape:
-        return self._stored[key].array.grid.tile
+    def chunks(self, key: str) -> Shape | None:
+        return None if key in self.contents.packed else self.contents.arrays[key].grid.tile
 
-    def tensor_url(self, key: str) -> str:
-        return (self._folder / key).url
+    def tensor_url(self, key: str) -> str | None:
+        return None if key in self.contents.packed else (self.folder / key).url
+
+    def was_checksummed(self, key: str) -> bool:
+        return True
 
     def check(self, key: str) -> None:
-        if compression := self._stored[key].array.compression:
+        if compression := self.contents.arrays[self.contents.array_name(key)].compression:
             try:
                 registry().stored_codec(compression.name)
             except MissingDependencyError as error:
                 raise MissingDependencyError(f"{self._named(key)} of {self.url}: {error}") from None
 
     def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
+        stored, packed, pool = self.contents.arrays, self.contents.packed, BufferPool()
+        by_pack: dict[str, list[Wanted]] = {}
         for request in requests:
             self.check(request.key)
-        pool = BufferPool()
+            if packing := packed.get(request.key):
+                wanted = packing.offset, self.tensors[request.key].shape, request
+                by_pack.setdefault(packing.pack, []).append(wanted)
+        for name, members in by_pack.items():
+            tasks = unpack_tasks(self.folder / name, stored[name], members, pool)
+            keys = [request.key for *_, request in members]
+            yield from self._explained(keys, tasks)
         for request in requests:
-            key = request.key
-            with self._blaming(key):
-                for task in read_tasks(
-                    self._folder / key,
-                    self._stored[key].array,
-                    request.selection,
-                    request.out,
-                    pool,
-                ):
-                    yield Task(partial(self._run, key, task), task.memory)
+            if (key := request.key) not in packed:
+                tasks = read_tasks(
+                    self.folder / key, stored[key], request.selection, request.out, pool
+                )
+                yield from self._explained([key], tasks)
 
-    def _run(self, key: str, task: Task) -> None:
-        with self._blaming(key), _explaining_absence(self._folder):
-            task.run()
+    def _explained(self, keys: list[str], tasks: Iterator[Task]) -> Iterator[Task]:
+        for task in tasks:
+            yield Task(partial(self._run, keys, task), task.memory, task.nbytes)
 
-    @contextmanager
-    def _blaming(self, key: str) -> Iterator[None]:
+    def _run(self, keys: list[str], task: Task) -> None:
         try:
-            yield
+            with explaining_absence(self.folder):
+                task.run()
         except TensorStoreError as error:
-            add_context(error, before=f"{self._named(key)}: ")
+            others = f", or one of {len(keys) - 1} packed with it" if keys[1:] else ""
+            add_context(error, before=f"{self._named(keys[0])}{others}: ")
             raise
 
     def _named(self, key: str) -> str:

@@ -49,7 +49,8 @@ class RawTensor:
             max_gap=store.request_size if is_mapped else store.max_gap,  # unread pages are free
         )
         for piece in pieces:
-            yield Task(partial(self._read, request, piece), 2 * (piece.stop - piece.start))
+            memory, nbytes = 2 * (piece.stop - piece.start), boxed(request.out, piece.part).nbytes
+            yield Task(partial(self._read, request, piece), memory, nbytes)
 
     def _read(self, request: ReadRequest, piece: Piece) -> None:
         selection = tuple(

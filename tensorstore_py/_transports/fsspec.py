@@ -54,7 +54,14 @@ class FsspecTransport(Transport):
 
         if protocol in _S3:
             options = S3Store.tuned(options)
-        return objects.connect_object(loop.new_client(filesystem_class, options), url)
+        elif protocol in _GCS:
+            options = {"requests_timeout": loop.stall_timeout(), **options}
+        else:
+            options = {"timeout": loop.stall_timeout(), **options}
+        client = loop.new_client(filesystem_class, options)
+        if protocol in _S3:
+            client.retries = 1  # no argument sets it
+        return objects.connect_object(client, url)
 
 
 def _flat(options: Mapping[str, Any], protocol: str) -> dict[str, Any]:

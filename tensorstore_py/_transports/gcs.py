@@ -11,6 +11,7 @@ from typing import Any
 from tensorstore_py._errors import BucketNotFoundError
 from tensorstore_py._transports.generic import FsspecStore
 from tensorstore_py._transports.loop import run
+from tensorstore_py.plugin._retries import upload_seconds
 from tensorstore_py.plugin._transport import Bytes, in_blocks
 
 _OBJECT = "b/{}/o/{}"
@@ -50,7 +51,7 @@ class GcsStore(FsspecStore):
 
     def write(self, path: str, data: Bytes) -> None:
         with _clear_errors(), _needing_bucket(path):
-            self.filesystem.pipe_file(path, data)
+            self.filesystem.pipe_file(path, data, timeout=upload_seconds(len(data)))
 
     def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
         with _clear_errors():

@@ -1,6 +1,5 @@
 """Reads from a web server, which need neither list folders nor honour `Range`."""
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -10,14 +9,13 @@ from tensorstore_py._errors import ArgumentError
 from tensorstore_py._layout.documents import DOCUMENT_NAME
 from tensorstore_py._transports.loop import run
 from tensorstore_py._transports.read_only import ReadOnlyStore
+from tensorstore_py.plugin._retries import PASSING_STATUSES
 from tensorstore_py.plugin._transport import Bytes
 
 _T = TypeVar("_T")
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 _LEGAL = "%/?:@!$&'()*+,;=[]"
-_PASSING_FAULTS = {408, 429, 500, 502, 503, 504}
-_PAUSES = (0.1, 0.4, 1.6)
 _REQUEST_WITHOUT_RANGES = 256 << 20
 
 
@@ -63,7 +61,9 @@ class HttpStore(ReadOnlyStore):
                 if stop is not None and position >= stop:
                     return True
             if end is not None and position != end:
-                raise OSError(f"the server promised bytes up to {end}, and sent up to {position}")
+                raise ConnectionError(
+                    f"the server promised bytes up to {end}, and sent up to {position}"
+                )
             return end is None or end == size
 
         while not self._get(path, start + len(data), stop, take):
@@ -96,8 +96,7 @@ class HttpStore(ReadOnlyStore):
     def _get(
         self, path: str, start: int, stop: int | None, take: Callable[[Any], Awaitable[_T]]
     ) -> _T:
-        from aiohttp import ClientConnectionError, ClientPayloadError  # noqa: PLC0415 - optional
-        from yarl import URL  # noqa: PLC0415
+        from yarl import URL  # noqa: PLC0415 - optional
 
         if not path.strip("/") and not self._query:
             raise FileNotFoundError(path)  # the top of a site is a folder
@@ -115,15 +114,7 @@ class HttpStore(ReadOnlyStore):
                 self._check(reply)
                 return await take(reply)
 
-        async def persist() -> _T:
-            for pause in _PAUSES:
-                try:
-                    return await attempt()
-                except (ClientConnectionError, ClientPayloadError, _PassingError):
-                    await asyncio.sleep(pause)
-            return await attempt()
-
-        return run(self._filesystem.loop, persist)
+        return run(self._filesystem.loop, attempt)
 
     def _check(self, reply: Any) -> None:
         said = f"the server answered {reply.status} {reply.reason}"
@@ -132,14 +123,10 @@ class HttpStore(ReadOnlyStore):
             raise FileNotFoundError(said)
         if reply.status in (401, 403) or (reply.status == 400 and self._query):  # a bad signature
             raise PermissionError(said)
-        if reply.status in _PASSING_FAULTS:
-            raise _PassingError(said)
+        if reply.status in PASSING_STATUSES:
+            raise ConnectionError(said)
         if reply.status not in (200, 206, 416):
             raise OSError(said)
-
-
-class _PassingError(OSError):
-    """The server may do better in a moment."""
 
 
 def _is_encoded(reply: Any) -> bool:

@@ -10,6 +10,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
+from tensorstore_py.plugin._retries import STALL_SECONDS
+
 _T = TypeVar("_T")
 
 # A forked child shares its parent's epoll set. On closing the connections that it inherited,
@@ -40,6 +42,12 @@ def run(loop: asyncio.AbstractEventLoop, job: Callable[[], Awaitable[_T]]) -> _T
     """Run a job on a client's loop, and wait for its result."""
     result: _T = import_module("fsspec.asyn").sync(loop, job)
     return result
+
+
+def stall_timeout() -> Any:
+    """Give an aiohttp timeout that limits silence, and not how long a transfer takes."""
+    timeout = import_module("aiohttp").ClientTimeout
+    return timeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
 
 
 def new_client(filesystem_class: Any, options: Mapping[str, Any]) -> Any:

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from tensorstore_py._errors import BucketNotFoundError
 from tensorstore_py._transports.generic import FsspecStore
+from tensorstore_py.plugin._retries import retrying, upload_seconds
 from tensorstore_py.plugin._transport import Bytes, in_blocks
 
 _CONCURRENCY = 64
@@ -25,6 +27,7 @@ class S3Store(FsspecStore):
         config = {"max_pool_connections": 2 * _CONCURRENCY, **(options.get("config_kwargs") or {})}
         # Signing a payload costs a SHA-256 of it; botocore sends a cheap CRC either way.
         config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
+        config.setdefault("retries", {"total_max_attempts": 1})  # we retry, in one place
         return {"use_listings_cache": False, **options, "config_kwargs": config}
 
     def read(self, path: str, start: int, stop: int | None) -> Bytes:
@@ -49,7 +52,7 @@ class S3Store(FsspecStore):
 
         def call(method: str, **arguments: Any) -> Any:
             with _clear_errors(path):
-                return self.filesystem.call_s3(method, **upload, **arguments)
+                return retrying(partial(self.filesystem.call_s3, method, **upload, **arguments))
 
         def send(number: int, block: bytearray) -> dict[str, Any]:
             reply = call("upload_part", PartNumber=number, Body=block)
@@ -115,7 +118,7 @@ class S3Store(FsspecStore):
 
     def _put(self, path: str, data: bytes | bytearray, **options: Any) -> None:
         with _clear_errors(path):
-            self.filesystem.pipe_file(path, data, **options)
+            self.filesystem.pipe_file(path, data, timeout=upload_seconds(len(data)), **options)
 
 
 def _send_body_at_once(request: Any, **_: Any) -> None:

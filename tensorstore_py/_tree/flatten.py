@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorstore_py import _dtypes
+from tensorstore_py._dtypes import Array, Box
 from tensorstore_py._errors import ArgumentError, UnsupportedError, blaming
 from tensorstore_py._tree import hints
 from tensorstore_py._tree.encoding import ENCODABLE_TYPES
@@ -42,6 +43,9 @@ class Leaf:
     compression: CodecChoice
     spread: Spread | None = None
     """Set if other processes hold parts of it."""
+
+    def values_in(self, box: Box) -> Array:
+        return self.backend.to_numpy(self.tensor, box)
 
 
 class Flattener:
@@ -140,6 +144,7 @@ class Flattener:
             if not backend.has_values(tensor):
                 raise UnsupportedError(backend.why_no_values(tensor))
             dtype = _dtypes.storable(info.dtype)
+            backend.settle(tensor)
             spread = backend.spread(tensor)
             if spread is not None and self._in_per_rank:
                 raise UnsupportedError("several ranks share it, so it belongs outside PerRank")
@@ -186,7 +191,7 @@ def plain(value: Any, path: Path) -> Any:
             " can be stored there, and nothing is pickled. Convert it to plain values or a"
             " dataclass, or give it a state_dict()"
         )
-    return value
+    return bytearray(value) if isinstance(value, bytearray) else value  # no leaf may change later
 
 
 def _key(key: Any, path: Path) -> Any:

@@ -33,6 +33,8 @@ class Ledger:
     problems: list[str] = field(default_factory=list)
     absent: list[tuple[Path, Any]] = field(default_factory=list)
     """What a template has and the checkpoint lacks."""
+    reasons: dict[Path, str] = field(default_factory=dict)
+    """For those absent values of which there is more to say."""
     used: set[Path] = field(default_factory=set)
     conversions: int = 0
     """How many values become another type than they were saved as."""
@@ -59,6 +61,7 @@ class Ledger:
         self.orders += other.orders
         self.problems += other.problems
         self.absent += other.absent
+        self.reasons |= other.reasons
         self.used |= other.used
         self.conversions += other.conversions
 

@@ -38,15 +38,22 @@ class CodecChoice:
 
     codec: Codec
     level: int | None = None
+    is_automatic: bool = False
+    """Then each tensor gets the codec that suits it."""
 
     @classmethod
     def none(cls) -> "CodecChoice":
         return cls(registry().codec("none"))
 
     def refined(self, wish: Compress) -> "CodecChoice":
+        if isinstance(wish.algo, str) and wish.algo.lower() == "auto":
+            if wish.level is not None:
+                raise ArgumentError(f"compression 'auto' takes no level, not {wish.level!r}")
+            return CodecChoice(registry().codec("none"), self.level, is_automatic=True)
         codec = self.codec if wish.algo is None else registry().codec(wish.algo)
+        is_automatic = self.is_automatic and wish.algo is None
         if wish.level is None:
-            return CodecChoice(codec, self.level)
+            return CodecChoice(codec, self.level, is_automatic)
         # A level without an algorithm waits for one further down, or for none at all.
         waits = wish.algo is None and not codec.levels
         if type(wish.level) is not int or not (waits or wish.level in codec.levels):
@@ -54,7 +61,7 @@ class CodecChoice:
                 f"levels {codec.levels[0]} to {codec.levels[-1]}" if codec.levels else "no level"
             )
             raise ArgumentError(f"compression {codec.name!r} takes {levels}, not {wish.level!r}")
-        return CodecChoice(codec, wish.level)
+        return CodecChoice(codec, wish.level, is_automatic)
 
     @property
     def effective_level(self) -> int | None:

@@ -6,6 +6,7 @@ import os
 import typing
 from collections import abc
 from enum import Enum
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -14,9 +15,11 @@ import numpy as np
 from tensorstore_py._tree import containers, hints, records
 from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.ledger import Build, Ledger, Order, constant
+from tensorstore_py._tree.markers import PerRank
 from tensorstore_py._tree.nodes import (
     EnumMember,
     Path,
+    RankValues,
     Record,
     children,
     describe,
@@ -34,6 +37,16 @@ _ALSO_ACCEPTED: dict[type, Any] = {
 }
 
 
+class Seat(typing.NamedTuple):
+    """A process's place among those that load together."""
+
+    rank: int
+    size: int
+
+
+ALONE = Seat(0, 1)
+
+
 class Rebuilder:
     """Notes in a ledger what a value needs and what is wrong, and says how to build it."""
 
@@ -43,14 +56,16 @@ class Rebuilder:
         frameworks: Frameworks,
         tensors: abc.Mapping[str, TensorInfo],
         types: tuple[type, ...],
+        seat: Seat = ALONE,
     ) -> None:
         self.ledger = ledger
         self.frameworks = frameworks
         self.tensors = tensors
         self.types = types
+        self.seat = seat
 
     def fork(self, ledger: Ledger, more_types: tuple[type, ...] = ()) -> "Rebuilder":
-        return Rebuilder(ledger, self.frameworks, self.tensors, self.types + more_types)
+        return Rebuilder(ledger, self.frameworks, self.tensors, self.types + more_types, self.seat)
 
     def build(self, cursor: Cursor, hint: Any = Any) -> Build:
         self.ledger.used.add(cursor.path)
@@ -71,6 +86,8 @@ class Rebuilder:
             if not isinstance(cursor.value, TensorRef):
                 return self._mismatch(cursor, hint)
             return self.ledger.order(Order(cursor.value.key, cursor.path, backend, cls))
+        if cls is PerRank:
+            return self._per_rank(cursor, hint)
         if issubclass(cls, Enum):
             return self._enum(cursor, cls)
         if hints.is_record(cls) or typing.is_typeddict(cls):
@@ -80,6 +97,28 @@ class Rebuilder:
         if containers.is_sequence(cls):
             return self._sequence(cursor, hint)
         return self._scalar(cursor, cls)
+
+    def own_entry(self, cursor: Cursor) -> Cursor | None:
+        """Give this rank's part of a stored `PerRank`, if as many ranks load it as saved it."""
+        rank, size = self.seat
+        own = cursor.entries[rank] if len(cursor.entries) == size else None
+        others = (entry for entry in cursor.entries.values() if entry is not own)
+        self.ledger.used.update(leaf.path for entry in others for leaf in entry.leaves())
+        return own
+
+    def why_no_own_entry(self, node: RankValues) -> str:
+        return (
+            f"it has a value for each of {len(node.values)} ranks, and {self.seat.size} load it;"
+            " `load` without a class or template gives them all"
+        )
+
+    def _per_rank(self, cursor: Cursor, hint: Any) -> Build:
+        if not isinstance(cursor.value, RankValues):
+            return self._mismatch(cursor, hint)
+        if (own := self.own_entry(cursor)) is None:
+            return self._refuse(cursor, self.why_no_own_entry(cursor.value))
+        build = self.build(own, *typing.get_args(hint))
+        return lambda: PerRank(build())
 
     def _given_type(self, name: str) -> type | None:
         return next((cls for cls in self.types if cls.__name__ == name), None)
@@ -103,6 +142,10 @@ class Rebuilder:
             if node.is_tuple:
                 return lambda: records.stand_in_tuple(node.class_name, _built(builds))
             return lambda: _built(builds)
+        if isinstance(node, RankValues):
+            if len(node.values) == self.seat.size:
+                return self._per_rank(cursor, PerRank)
+            return partial(_each, [self.build(entry) for entry in cursor.entries.values()])
         if isinstance(node, dict):
             return self._mapping(cursor, abc.Mapping)
         if is_flat_sequence(node):

@@ -3,20 +3,25 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
+from tensorstore_py._dtypes import Shape
 from tensorstore_py._errors import TensorStoreError, UnsupportedError, blaming
 from tensorstore_py._tree import hints
 from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.flatten import plain
 from tensorstore_py._tree.ledger import Build, Ledger, Order, constant
+from tensorstore_py._tree.markers import PerRank
 from tensorstore_py._tree.nodes import (
     PRIMITIVES,
     Path,
+    RankValues,
     check_depth,
     children,
     describe,
+    is_flat_sequence,
     map_tensors,
     with_children,
 )
@@ -50,6 +55,8 @@ class Matcher:
             return self._tensor(target, cursor, path, backend)
         if backend := self._frameworks.placer(target):
             return self._placed(target, cursor, path, backend)
+        if isinstance(target, PerRank):
+            return self._per_rank(target, cursor, path)
         if claimed := self._frameworks.stateful(target):
             return self._stateful(target, cursor, path, *claimed)
         if self._holds_tensors(target):
@@ -112,6 +119,23 @@ class Matcher:
         self._ledger.absorb(apart)
         return build
 
+    def _per_rank(self, target: PerRank[Any], cursor: Cursor | None, path: Path) -> Build:
+        if cursor is not None and not isinstance(cursor.value, RankValues):
+            return self._rebuilder.build(cursor, PerRank)  # a mismatch
+        if cursor is None or (own := self._rebuilder.own_entry(cursor)) is None:
+            self._ledger.absent.append((path, target))
+            if cursor is not None:
+                self._ledger.reasons[path] = self._rebuilder.why_no_own_entry(cursor.value)
+            return constant(target)
+        value = self._match(target.value, own, (*path, self._rebuilder.seat.rank))
+
+        def build() -> PerRank[Any]:
+            wrapper = target if self._in_place else copy.copy(target)
+            wrapper.value = value()
+            return wrapper
+
+        return build
+
     def _stateful(
         self,
         target: Any,
@@ -151,8 +175,31 @@ class Matcher:
         if backend and backend.name not in origins:  # its own state may hold others' arrays too
             for order in apart.orders:
                 order.backend = order.backend or backend
+        for path, node in _rank_values(cursor.value, cursor.path):
+            if len(node.values) != self._rebuilder.seat.size:
+                self._ledger.refuse(path, self._rebuilder.why_no_own_entry(node))
+        for order in () if self._ledger.problems else apart.orders:
+            path, info = order.path[len(cursor.path) :], self._rebuilder.tensors[order.key]
+            if shard := self._shard_at(current, path, info.shape):
+                order.backend, order.device = shard
+            elif stateful.device_for and (device := stateful.device_for(outline, path, info)):
+                order.backend, order.device = backend, device
         self._ledger.absorb(apart)
         return build
+
+    def _shard_at(self, state: Any, path: Path, shape: Shape) -> tuple[Backend, Any] | None:
+        """Give the backend and sharding of the tensor at a path in a live state, if it has one."""
+        for key in path:
+            state = (
+                state.get(key)
+                if isinstance(state, Mapping)
+                else dict(self._items(state) or ()).get(key)
+            )
+        backend = self._frameworks.owner(type(state))
+        with suppress(TypeError):  # such as a partial sum, which is no layout to load into
+            if backend and backend.spread(state) and backend.describe(state).shape == shape:
+                return backend, backend.device_of(state)
+        return None
 
     def _replacement(
         self, target: Any, cursor: Cursor | None, path: Path, hint: Any = Any
@@ -248,7 +295,9 @@ class Matcher:
 
     def _is_live(self, value: Any) -> bool:
         known = self._frameworks
-        return bool(known.owner(type(value)) or known.placer(value) or known.stateful(value))
+        return isinstance(value, PerRank) or bool(
+            known.owner(type(value)) or known.placer(value) or known.stateful(value)
+        )
 
     def _items(self, value: Any) -> Any:
         container = self._frameworks.container(value)
@@ -272,6 +321,14 @@ class Matcher:
     def _classes_in(self, value: Any) -> tuple[type, ...]:
         classes = dict.fromkeys(map(type, self._walk(value)))
         return tuple(cls for cls in classes if issubclass(cls, Enum) or hints.is_record(cls))
+
+
+def _rank_values(node: Any, path: Path) -> Iterator[tuple[Path, RankValues]]:
+    if isinstance(node, RankValues):
+        yield path, node
+    elif not is_flat_sequence(node):
+        for key, child in children(node) or ():
+            yield from _rank_values(child, (*path, key))
 
 
 def _is_abstract_scalar(tensor: Any, backend: Backend) -> bool:

@@ -1,6 +1,13 @@
 """What a plugin is made of. See docs/plugins.md."""
 
-from tensorstore_py.plugin._backend import Backend, Container, Spread, Stateful, TensorInfo
+from tensorstore_py.plugin._backend import (
+    Backend,
+    Container,
+    Spread,
+    Stateful,
+    TensorInfo,
+    Uploader,
+)
 from tensorstore_py.plugin._codec import Codec
 from tensorstore_py.plugin._hooks import API_VERSION, hookimpl
 from tensorstore_py.plugin._location import Location
@@ -26,6 +33,7 @@ __all__ = [
     "TensorInfo",
     "TensorRef",
     "Transport",
+    "Uploader",
     "hookimpl",
     "register",
     "unregister",

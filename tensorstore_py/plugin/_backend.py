@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -64,6 +64,24 @@ class Stateful:
     """List what is wrong with a stored state, whose tensors are given as `TensorInfo`."""
     opaque: Callable[[Any], bool] | None = None
     """With `in_place`: whether the entry under this key is replaced rather than filled."""
+    device_for: Callable[[Any, tuple[Any, ...], TensorInfo], Any] | None = None
+    """Given the stored state as for `check`: the `device` for the tensor at a path, or None."""
+
+
+class Uploader(ABC):
+    """Fills tensors on one device, from several threads, through buffers on the host."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        """Give a new tensor on the device, with any values."""
+
+    @abstractmethod
+    def buffer(self, nbytes: int) -> Array:
+        """Give flat `uint8` memory that the device copies from quickly. It is dropped after use."""
+
+    @abstractmethod
+    def upload(self, parts: Sequence[tuple[Any, tuple[slice, ...], Array]]) -> None:
+        """Set `tensor[box]` to each array, a view of one buffer. Return once all have arrived."""
 
 
 class Backend(ABC):
@@ -126,6 +144,30 @@ class Backend(ABC):
         `describe` gives the whole tensor's shape, and `to_numpy` takes a box of the whole tensor
         that lies within one cell of this process.
         """
+        return None
+
+    def local_parts(self, tensor: Any) -> Sequence[tuple[tuple[slice, ...], Any]] | None:
+        """For a mutable tensor that is spread: each box held here, and a plain view of it."""
+        return None
+
+    def pieces(
+        self, info: TensorInfo, device: Any
+    ) -> Sequence[tuple[tuple[slice, ...], Any]] | None:
+        """For a `device` that is a sharding: each box needed here, and its plain device.
+
+        Only those boxes are read, each made as a tensor, and then passed to `assemble`.
+        """
+        return None
+
+    def assemble(self, info: TensorInfo, device: Any, pieces: Sequence[Any]) -> Any:
+        raise TypeError(f"{self.name} tensors are not made of pieces")
+
+    def settle(self, tensor: Any) -> None:
+        """Wait for the work that this thread has queued on a tensor, before others touch it."""
+        return
+
+    def uploader(self, device: Any) -> Uploader | None:
+        """Give what fills tensors on `device` bit by bit. Without one they pass through whole."""
         return None
 
     def host_view(self, tensor: Any) -> Array | None:

@@ -3,6 +3,7 @@
 docs/safety.md lists them.
 """
 
+import math
 from dataclasses import dataclass
 
 from tensorstore_py._errors import LimitError
@@ -33,3 +34,9 @@ TILE_BYTES = Limit(1 << 30, "bytes in one tile", "save with smaller `chunks`")
 # The safetensors library opens no file with a longer header.
 SAFETENSORS_HEADER_BYTES = Limit(100_000_000, "bytes of names and metadata in a safetensors file")
 NPZ_OTHER_BYTES = Limit(16 << 20, "bytes in an entry that is no array")
+
+
+def check_shape(shape: tuple[int, ...], itemsize: int) -> None:
+    DIMENSIONS.check(len(shape))
+    # numpy refuses vast sides even beside a side of zero.
+    TENSOR_BYTES.check(math.prod(filter(None, shape)) * itemsize)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from importlib import import_module
 from typing import Any, Self, TypeVar
 
@@ -19,8 +20,10 @@ from tensorstore_py._errors import (
     UnsupportedError,
     blaming,
 )
+from tensorstore_py.plugin._cancellation import abandonable, stop_if_cancelled
 from tensorstore_py.plugin._limits import DOCUMENT_BYTES
 from tensorstore_py.plugin._registry import registry
+from tensorstore_py.plugin._retries import retrying
 from tensorstore_py.plugin._secrets import redact, scrub
 from tensorstore_py.plugin._transport import Bytes, Store
 
@@ -61,6 +64,7 @@ class _Connection:
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         self.url = url
         self.storage_options = storage_options
+        self.has_answered = False
         self._pid: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -183,15 +187,14 @@ class Location:
         """Give exactly these bytes. An object that ends too soon is a `CorruptError`."""
         if start == stop:
             return b""
-        data = self._call("read", self.store.read, start, stop)
-        return self._of_length(data, start, stop)
+        return self._exactly(lambda path: self.store.read(path, start, stop), start, stop)
 
     def read_into(self, start: int, scratch: memoryview) -> Bytes:
         """Like `read`, for `len(scratch)` bytes. The result may be a view of `scratch`."""
         if not scratch:
             return b""
-        data = self._call("read", self.store.read_into, start, scratch)
-        return self._of_length(data, start, start + len(scratch))
+        stop = start + len(scratch)
+        return self._exactly(lambda path: self.store.read_into(path, start, scratch), start, stop)
 
     def read_at_most(self, limit: int) -> Bytes:
         """Give the object's first `limit` bytes, or all of a shorter one."""
@@ -205,6 +208,13 @@ class Location:
                 DOCUMENT_BYTES.check(self.size())
             data = self.read_at_most(DOCUMENT_BYTES.most)
         return bytes(data)
+
+    def read_if_present(self) -> bytes | None:
+        """Give a whole metadata file, if it is there."""
+        try:
+            return self.read_document()
+        except NotFoundError:
+            return None
 
     def size(self) -> int:
         return self._call("read", self.store.size)
@@ -225,19 +235,22 @@ class Location:
     def write(self, data: Bytes) -> None:
         self._call("write", self.store.write, data)
 
-    def write_parts(self, parts: Iterable[Bytes]) -> None:
-        self._call("write", self.store.write_parts, parts)
+    def write_parts(self, make_parts: Callable[[], Iterable[Bytes]]) -> None:
+        """Write an object in parts, which are made anew for each attempt."""
+        self._call("write", lambda path: self.store.write_parts(path, make_parts()))
 
     def write_stream(self, parts: Iterable[Bytes]) -> None:
         """Write a file of any size, which replaces the old one only once it is whole."""
-        self._call("write", self.store.write_stream, parts)
+        self._call("write", self.store.write_stream, parts, once=True)
 
     def read_for_swap(self) -> tuple[bytes, object]:
         data, token = self._call("read", self.store.read_for_swap)
         return bytes(data), token
 
     def swap(self, data: bytes, token: object, *, durable: bool) -> bool:
-        return self._call("replace", self.store.swap, data, token, durable=durable)
+        """Try once, since only the caller can tell whether a failed swap took effect."""
+        swap = partial(self.store.swap, durable=durable)
+        return self._call("replace", swap, data, token, once=True)
 
     def sync(self) -> None:
         self._call("sync", self.store.sync)
@@ -249,22 +262,31 @@ class Location:
     def delete_folder(self) -> None:
         self._call("delete", self.store.delete_folder)
 
-    def _call(self, verb: str, method: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    def _call(self, verb: str, method: Callable[..., _T], *args: Any, once: bool = False) -> _T:
+        connection, request = self._connection, partial(method, self._path, *args)
         try:
-            return method(self._path, *args, **kwargs)
+            if once:
+                stop_if_cancelled()
+                return request()
+            result = retrying(partial(abandonable, request), has_answered=connection.has_answered)
         except (TensorStoreError, MemoryError):
             raise
         except Exception as error:
-            explained = self._connection.explain(error, f"{verb} {self.url}")
+            explained = connection.explain(error, f"{verb} {self.url}")
             raise explained from explained.__cause__
+        connection.has_answered = True
+        return result
 
-    def _of_length(self, data: Bytes, start: int, stop: int) -> Bytes:
-        if len(data) != stop - start:
-            raise CorruptError(
-                f"{self.url} is cut short or was changed: bytes {start} to {stop} were asked for,"
-                f" and {len(data)} came"
-            )
-        return data
+    def _exactly(self, read: Callable[[str], Bytes], start: int, stop: int) -> Bytes:
+        def request(path: str) -> Bytes:
+            if len(data := read(path)) == stop - start:
+                return data
+            problem = f"bytes {start} to {stop} were asked for, and {len(data)} came"
+            if len(data) < stop - start and self.store.size(path) >= stop:
+                raise ConnectionError(problem)  # the reply was cut short, and not the object
+            raise CorruptError(f"{self.url} is cut short or was changed: {problem}")
+
+        return self._call("read", request)
 
 
 def _options(url: object, given: object) -> Mapping[str, Any]:

@@ -80,6 +80,8 @@ class Task:
     run: Callable[[], object]
     memory: int = 0
     """The most bytes that it holds while it runs, apart from its destination."""
+    nbytes: int = 0
+    """How many bytes of tensors it moves, for `progress`."""
 
 
 class Source(ABC):

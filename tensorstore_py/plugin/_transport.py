@@ -13,6 +13,8 @@ class Store(ABC):
 
     Methods block, and are called from many threads at once. They raise `FileNotFoundError`
     for a missing object (a folder is not an object) and `PermissionError` when refused.
+    After a `ConnectionError` or a `TimeoutError`, any call but `swap` and `write_stream` is made
+    again, a bounded number of times; so raise one of those for throttling too.
     Nothing may be answered from a cache that another client's write leaves stale.
     """
 

@@ -21,6 +21,9 @@ class Place:
     def save(self, obj, **options):
         return tsp.save(obj, self.url, storage_options=self.options, **options)
 
+    def save_async(self, obj, **options):
+        return tsp.save_async(obj, self.url, storage_options=self.options, **options)
+
     def load(self, cls=None, **options):
         return tsp.load(self.url, cls, storage_options=self.options, **options)
 
@@ -32,6 +35,18 @@ class Place:
 
     def history(self):
         return tsp.history(self.url, storage_options=self.options)
+
+    def verify(self, **options):
+        return tsp.verify(self.url, storage_options=self.options, **options)
+
+    def gc(self, **options):
+        return tsp.gc(self.url, storage_options=self.options, **options)
+
+    def remove(self, **options):
+        return tsp.remove(self.url, storage_options=self.options, **options)
+
+    def repair(self):
+        return tsp.repair(self.url, storage_options=self.options)
 
     # What follows goes around the library, to see and to damage what it stored.
 

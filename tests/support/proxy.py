@@ -1,6 +1,7 @@
 """A loopback proxy that records what a server is asked and what it sends."""
 
 import http.client
+import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,12 @@ class Proxy(ThreadingHTTPServer):
         """May give a status to answer with, in place of asking the server."""
         self.loses_reply = lambda method, path: False
         """Asked once the server has answered. If true, the client is cut off instead."""
+        self.cuts_body = lambda method, path: False
+        """Likewise. If true, the client gets the headers and half of the body."""
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # a client may give up
+            super().handle_error(request, client_address)
 
     def record(self):
         """Start a new count."""
@@ -87,6 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
         length = reply.getheader("Content-Length", 0) if self.command == "HEAD" else len(content)
         self.send_header("Content-Length", length)
         self.end_headers()
+        if self.server.cuts_body(self.command, self.path):
+            content, self.close_connection = content[: len(content) // 2], True
         self.wfile.write(content)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward

@@ -134,6 +134,9 @@ class ShelfStore(Store):
             self.write(path, data)
             return True
 
+    def delete(self, path):
+        self.objects.pop(path, None)
+
     def delete_folder(self, path):
         for name in self.below(path):
             del self.objects[name]

@@ -5,7 +5,6 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +12,6 @@ from tensorstore_py.plugin import Backend, Stateful, TensorInfo, hookimpl
 
 __all__ = ["MlxBackend"]
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _NUMPY_NAMES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bool_", "float16", "float32", "float64", "complex64"),
@@ -26,9 +24,15 @@ def _mx() -> Any:
 
 
 @cache
+def _bfloat16() -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(import_module("ml_dtypes").bfloat16)  # slow to import
+    return dtype
+
+
+@cache
 def _mlx_dtypes() -> dict[np.dtype[Any], Any]:
     shared = {np.dtype(name): getattr(_mx(), name) for name in _NUMPY_NAMES}
-    return {**shared, _BFLOAT16: _mx().bfloat16}
+    return {**shared, _bfloat16(): _mx().bfloat16}
 
 
 @cache
@@ -59,7 +63,7 @@ class MlxBackend(Backend):
 
     def to_numpy(self, tensor: Any, box: tuple[slice, ...]) -> NDArray[Any]:
         dtype = _numpy_dtypes()[tensor.dtype]
-        if dtype == _BFLOAT16:  # the buffer protocol has no code for it
+        if dtype == _bfloat16():  # the buffer protocol has no code for it
             tensor = tensor.view(_mx().uint16)
         index: Any = (*box, ...)
         return np.asarray(np.asarray(tensor).view(dtype)[index])
@@ -71,7 +75,7 @@ class MlxBackend(Backend):
 
     def from_numpy(self, array: NDArray[Any], device: Any) -> Any:
         mx = _mx()
-        if array.dtype == _BFLOAT16:
+        if array.dtype == _bfloat16():
             tensor = mx.array(array.view(np.uint16)).view(mx.bfloat16)
         else:  # unless it is given the dtype, MLX narrows float64
             tensor = mx.array(array, dtype=_mlx_dtypes()[array.dtype])

@@ -1,0 +1,43 @@
+"""Checks every byte of a stored array, those that only other Zarr readers use among them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tensorstore_py._engine.reader import decode_tile, fetch_shard
+from tensorstore_py._errors import CorruptError, blaming
+from tensorstore_py._layout import arrays, shards
+from tensorstore_py._layout.arrays import StoredArray
+from tensorstore_py._layout.documents import DOCUMENT_NAME, unseal
+from tensorstore_py._layout.grid import Shard
+from tensorstore_py._plan.blocks import Merging, shard_blocks
+from tensorstore_py.plugin import Location, Task
+
+
+def audit_tasks(folder: Location, array: StoredArray) -> Iterator[Task]:
+    """Give a task for each object, which raises if that object is not as it should be."""
+    yield Task(partial(_check_document, folder / DOCUMENT_NAME, array))
+    for shard in array.grid.shards():
+        size = shard.slots * shards.slot_bytes(array)
+        yield Task(partial(_check_shard, folder / shard.key, array, shard), 2 * size, size)
+
+
+def _check_document(file: Location, array: StoredArray) -> None:
+    node = unseal(file.read_document(), file.url).node
+    expected = arrays.to_node(array)
+    node["attributes"] = {name: node["attributes"][name] for name in expected["attributes"]}
+    if node != expected:
+        raise CorruptError(f"{file.url} differs from the version's copy of it")
+
+
+def _check_shard(file: Location, array: StoredArray, shard: Shard) -> None:
+    data, offsets = fetch_shard(file, array, shard)
+    ends = [offset - offsets[0] for offset in offsets]
+    (block,) = shard_blocks(array.grid, shard, Merging(shard.slots, 0))
+    with blaming(f"in {file.url}"):
+        shards.check_slots(array, data, ((n, ends[at], ends[at + 1]) for at, n in block.tiles))
+        if array.compression:
+            out = memoryview(bytearray(array.tile_bytes))
+            for at, number in block.tiles:
+                decode_tile(array, number, data[ends[at] : ends[at + 1]], out)
+        elif ends != list(range(0, len(data) + 1, shards.slot_bytes(array))):
+            raise CorruptError("the tiles are of the wrong size")

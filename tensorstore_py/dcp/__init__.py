@@ -1,0 +1,7 @@
+"""Storage for `torch.distributed.checkpoint`, in our ordinary format. See docs/distributed.md."""
+
+from tensorstore_py.dcp._planners import LoadPlanner, SavePlanner
+from tensorstore_py.dcp._reader import StorageReader
+from tensorstore_py.dcp._writer import StorageWriter
+
+__all__ = ["LoadPlanner", "SavePlanner", "StorageReader", "StorageWriter"]

@@ -1,0 +1,155 @@
+"""Answers DCP's reads from a checkpoint in any format that we open."""
+
+import dataclasses
+import io
+import os
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
+from torch.distributed.checkpoint.planner import LoadPlanner as AnyLoadPlanner
+
+from tensorstore_py._api import matching
+from tensorstore_py._api.delivery import Delivery, deliver
+from tensorstore_py._api.fulfilment import Fulfilment, Wishes
+from tensorstore_py._api.lazy import frameworks
+from tensorstore_py._api.opening import Readable, StorageOptions, open_source, restarting
+from tensorstore_py._api.progress import Progress
+from tensorstore_py._api.reading import Reading
+from tensorstore_py._backends.torch_memory import torch_dtypes
+from tensorstore_py._errors import ArgumentError, UnsupportedError, VersionReplacedError
+from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.ledger import Ledger
+from tensorstore_py._tree.markers import PerRank
+from tensorstore_py._tree.nodes import RankValues, dotted
+from tensorstore_py._tree.rebuild import Rebuilder, Seat
+from tensorstore_py.dcp._names import PICKLED, flattened
+from tensorstore_py.dcp._planners import LoadPlanner, put_value
+from tensorstore_py.plugin import TensorRef
+from tensorstore_py.plugin._registry import registry
+
+
+class StorageReader(storage.StorageReader):
+    """Pass it to `dcp.load` as `storage_reader=`. The keywords are as for `tensorstore_py.load`."""
+
+    def __init__(
+        self,
+        url: Readable | None = None,
+        *,
+        tag: str | None = None,
+        storage_options: StorageOptions = None,
+        progress: Progress = None,
+        concurrency: int | None = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        self._url = url
+        self._opening = storage_options, tag
+        self._limits = concurrency, memory_budget, progress
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._url = checkpoint_id or self._url
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return isinstance(checkpoint_id, str | os.PathLike)
+
+    def read_metadata(self) -> Metadata:
+        self._metadata = restarting(lambda: self._open({}))
+        return self._metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """All is known from `read_metadata`."""
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return dataclasses.replace(plan, storage_data=self._pins)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return [
+            dataclasses.replace(plan, storage_data=(self._pins, Seat(rank, len(plans))))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def read_data(self, plan: LoadPlan, planner: AnyLoadPlanner) -> torch.futures.Future[None]:
+        pins, seat = plan.storage_data
+        # A save may have committed between two ranks' looks. All take the coordinator's version.
+        if pins != self._pins and self._open(pins) != self._metadata:
+            raise VersionReplacedError(f"{self._source.url} was saved to meanwhile; load again")
+        tensor_items = [item for item in plan.items if item.type == LoadItemType.TENSOR]
+        value_items = [item for item in plan.items if item.type != LoadItemType.TENSOR]
+        values = self._values(value_items, seat)
+        for item, value in zip(value_items, values, strict=True):
+            self._hand_over(planner, item, value)
+        targets = [planner.resolve_tensor(item).detach() for item in tensor_items]
+        deliver(list(map(self._delivery, tensor_items, targets)), *self._limits)
+        for item, target in zip(tensor_items, targets, strict=True):
+            planner.commit_tensor(item, target)
+        done: torch.futures.Future[None] = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+    def _open(self, pins: dict[str, str]) -> Metadata:
+        if self._url is None:
+            raise ArgumentError("pass a URL to StorageReader, or a checkpoint_id to the load")
+        self._source, self._pins = open_source(self._url, *self._opening, pins), pins
+        self._pickled = set(self._source.metadata.get(PICKLED, ()))
+        found = list(flattened(Cursor(self._source.tree())))
+        self._entries = {dotted(path): cursor for path, cursor in found}
+        if len(self._entries) < len(found):
+            raise ArgumentError(f"{self._source.url} has names that DCP could not tell apart")
+        described = {name: self._describe(cursor.value) for name, cursor in self._entries.items()}
+        return Metadata(described, planner_data={dotted(path): path for path, _ in found})
+
+    def _describe(self, node: object) -> STORAGE_TYPES:
+        if not isinstance(node, TensorRef):
+            return BytesStorageMetadata()
+        info = self._source.tensors[node.key]
+        if info.dtype not in torch_dtypes():
+            raise UnsupportedError(f"{self._source.url} holds {info.dtype}, which torch lacks")
+        size = torch.Size(info.shape)
+        whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+        return TensorStorageMetadata(TensorProperties(torch_dtypes()[info.dtype]), size, [whole])
+
+    def _delivery(self, item: ReadItem, target: torch.Tensor) -> Delivery:
+        name, backend = item.storage_index.fqn, registry().backend("torch")
+        sides = zip(item.storage_offsets, item.lengths, strict=True)
+        reading = Reading.whole(self._source, self._entries[name].value.key, name)
+        reading = reading.boxed(tuple(slice(at, at + length) for at, length in sides))
+        if reading.shape != tuple(target.shape) or not backend.is_mutable(target):
+            raise ArgumentError(f"the planner's tensor cannot take {reading.shape} of {name!r}")
+        return Delivery(reading.cast(backend.describe(target).dtype), backend, tensor=target)
+
+    def _values(self, items: list[ReadItem], seat: Seat) -> list[Any]:
+        source, ledger = self._source, Ledger()
+        rebuilder = Rebuilder(ledger, frameworks(), source.tensors, (), seat)
+        cursors = [self._entries[item.storage_index.fqn] for item in items]
+        builds = [
+            rebuilder.build(each, PerRank if isinstance(each.value, RankValues) else Any)
+            for each in cursors
+        ]
+        fulfilment = Fulfilment(source, ledger.orders, Wishes(), ledger)
+        matching.raise_on_misfit(f"{source.url} does not fit the state dict", ledger, [], [])
+        deliver(fulfilment.deliveries, *self._limits[:2])
+        fulfilment.hand_out()
+        return [build() for build in builds]
+
+    def _hand_over(self, planner: AnyLoadPlanner, item: ReadItem, value: Any) -> None:
+        if item.storage_index.fqn in self._pickled:
+            planner.load_bytes(item, io.BytesIO(value))
+        elif isinstance(planner, LoadPlanner):
+            put_value(planner, item.dest_index.fqn, value)
+        else:  # other planners unpickle whatever they get, so they get a pickle of our making
+            pickled = io.BytesIO()
+            torch.save(value, pickled)
+            pickled.seek(0)
+            planner.load_bytes(item, pickled)
