@@ -212,7 +212,7 @@ def test_ctrl_c_does_not_wait_for_stalled_requests(proxied):
     stalled, released = threading.Semaphore(0), threading.Event()
 
     def stall(method, path):
-        if "c.0" in path and method in ("PUT", "POST"):
+        if method in ("PUT", "POST"):
             stalled.release()
             released.wait()
 

@@ -68,6 +68,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule(options=OPTIONS)
     def begin(self, options):
+        self._begin(options)
+
+    def _begin(self, options):
         self.step += 1
         save = Save(self.step, **options)
         out = tsp.writer(
@@ -84,7 +87,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(options=OPTIONS)
     def save(self, options):
-        if save := self.begin(options):
+        if save := self._begin(options):
             self.running.pop(save).__exit__(None, None, None)
             self._commit(save)
 

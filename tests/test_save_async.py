@@ -130,7 +130,8 @@ def run(place, lines):
     script = f"""
 import atexit, numpy as np, tensorstore_py as tsp
 def save(step, **options):
-    tsp.save_async(np.full(1 << 20, step), {place.url!r}, storage_options={place.options}, **options)
+    options["storage_options"] = {place.options}
+    tsp.save_async(np.full(1 << 20, step), {place.url!r}, **options)
 {lines}
 """
     return subprocess.run(

@@ -106,7 +106,7 @@ def test_gc_beside_a_running_save(place):
     finish(young)
     slow = running(place, 1)
     place.gc(older_than=0)
-    with pytest.raises(OSError, match="took the running save"):
+    with pytest.raises(OSError, match="`gc`"):
         finish(slow)
     assert steps(place) == [0]
     assert_no_leftovers(place)
@@ -199,7 +199,7 @@ def test_an_unversioned_group_is_written_once(place):
 
 def test_zarr_opens_an_unversioned_group_only_once_it_is_whole(on_disk):
     out = running(on_disk, 1, versioned=False)
-    with pytest.raises(ValueError, match="unfinished"):
+    with pytest.raises(ValueError, match=r"No group|unfinished"):
         zarr.open_group(on_disk.url, mode="r")
     finish(out)
     assert_same(zarr.open_group(on_disk.url, mode="r")["w"][:], state(1)["w"])

@@ -19,7 +19,7 @@ from tensorstore_py._engine.commit import Policy, VersionCommit
 from tensorstore_py._engine.plain_commit import PlainCommit
 from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._engine.writer import ArrayWriter, checked_values, sync_all, write_tasks
-from tensorstore_py._errors import UnsupportedError, suggest
+from tensorstore_py._errors import NotFoundError, StorageError, UnsupportedError, suggest
 from tensorstore_py._layout.documents import DOCUMENT_NAME
 from tensorstore_py._layout.grid import Shard
 from tensorstore_py._layout.manifest import Manifest
@@ -163,7 +163,12 @@ class Draft:
             self._unsynced += dict.fromkeys(writer.folder for writer in writers)
 
     def sync(self) -> None:
-        sync_all(self._unsynced)
+        try:
+            sync_all(self._unsynced)
+        except NotFoundError as error:
+            raise StorageError(
+                f"{self.folder.url} was deleted during the save, as by `gc` or `remove`"
+            ) from error
         self._unsynced.clear()
 
     def commit(self, tree: Any) -> Version:

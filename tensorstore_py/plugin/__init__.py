@@ -10,7 +10,7 @@ from tensorstore_py.plugin._backend import (
 )
 from tensorstore_py.plugin._codec import Codec
 from tensorstore_py.plugin._hooks import API_VERSION, hookimpl
-from tensorstore_py.plugin._location import Location
+from tensorstore_py.plugin._location import Location, connect_after
 from tensorstore_py.plugin._probe import Probe
 from tensorstore_py.plugin._registry import register, unregister
 from tensorstore_py.plugin._source import Format, ReadRequest, Source, Task, TensorRef
@@ -34,6 +34,7 @@ __all__ = [
     "TensorRef",
     "Transport",
     "Uploader",
+    "connect_after",
     "hookimpl",
     "register",
     "unregister",

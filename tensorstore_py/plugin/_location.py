@@ -25,7 +25,7 @@ from tensorstore_py.plugin._limits import DOCUMENT_BYTES
 from tensorstore_py.plugin._registry import registry
 from tensorstore_py.plugin._retries import retrying
 from tensorstore_py.plugin._secrets import redact, scrub
-from tensorstore_py.plugin._transport import Bytes, Store
+from tensorstore_py.plugin._transport import Bytes, Store, Transport
 
 _T = TypeVar("_T")
 
@@ -50,7 +50,23 @@ class GivenFilesystem(dict[str, Any]):
 
 def connect(url: str, storage_options: Mapping[str, Any]) -> tuple[Store, str]:
     """Give the store of the first transport that accepts a URL, and the path within it."""
-    for transport in registry().transports:
+    return _connect(registry().transports, url, storage_options)
+
+
+def connect_after(
+    transport: Transport, url: str, storage_options: Mapping[str, Any]
+) -> tuple[Store, str]:
+    """Give what would serve a URL if this transport declined it, to wrap or to fall back on."""
+    transports = registry().transports
+    start = transports.index(transport) + 1 if transport in transports else 0
+    rest = [each for each in transports[start:] if type(each) is not type(transport)]
+    return _connect(rest, url, storage_options)
+
+
+def _connect(
+    transports: Iterable[Transport], url: str, storage_options: Mapping[str, Any]
+) -> tuple[Store, str]:
+    for transport in transports:
         if isinstance(storage_options, GivenFilesystem) and transport.name != "fsspec":
             continue  # it would go around the caller's object
         if opened := transport.connect(url, storage_options):

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self, cast
 
-from tensorstore_py.plugin import Store, Transport
-from tensorstore_py.plugin._registry import registry
+from tensorstore_py.plugin import Store, Transport, connect_after
 from tensorstore_py.testing._support import registered
 
 
@@ -47,11 +46,8 @@ class FaultyTransport(Transport):
         self._registration.close()
 
     def connect(self, url: str, storage_options: Mapping[str, Any]) -> tuple[Store, str] | None:
-        for transport in registry().transports:
-            if transport is not self and (opened := transport.connect(url, storage_options)):
-                store, path = opened
-                return cast(Store, _Watched(store, self._call)), path
-        return None
+        store, path = connect_after(self, url, storage_options)
+        return cast(Store, _Watched(store, self._call)), path
 
     def _call(self, method: Callable[..., Any], name: str, path: str) -> Any:
         with self._lock:

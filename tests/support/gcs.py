@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.places import WITHOUT_OBSTORE
 from tests.support.processes import free_port, serving
 
 ENDPOINT_SETTING = "TSP_TEST_GCS_ENDPOINT"
@@ -19,7 +20,12 @@ class GcsServer:
 
     @property
     def options(self):
-        return {"endpoint_url": self.endpoint, "token": "anon", "project": "test"}
+        return {
+            "endpoint_url": self.endpoint,
+            "token": "anon",
+            "project": "test",
+            **WITHOUT_OBSTORE,
+        }
 
     def filesystem(self):
         import gcsfs

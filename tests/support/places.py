@@ -6,6 +6,9 @@ import fsspec
 
 import tensorstore_py as tsp
 
+# An option without effect, for which the obstore plugin steps aside.
+WITHOUT_OBSTORE = {"version_aware": False}
+
 
 @dataclass(frozen=True)
 class Place:
@@ -17,6 +20,12 @@ class Place:
 
     def at(self, url):
         return replace(self, url=url)
+
+    def through_obstore(self):
+        options = {
+            name: value for name, value in self.options.items() if name not in WITHOUT_OBSTORE
+        }
+        return replace(self, options=options)
 
     def save(self, obj, **options):
         return tsp.save(obj, self.url, storage_options=self.options, **options)

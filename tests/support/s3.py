@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tests.support.places import WITHOUT_OBSTORE
 from tests.support.processes import IN_CI, free_port, serving
 
 ENDPOINT_SETTING = "TSP_TEST_S3_ENDPOINT"
@@ -37,6 +38,7 @@ class S3Server:
             "key": _KEY,
             "secret": _SECRET,
             "client_kwargs": {"region_name": "us-east-1"},
+            **WITHOUT_OBSTORE,
         }
 
     def at(self, endpoint):

@@ -89,6 +89,11 @@ def on_s3(s3, bucket):
 
 
 @pytest.fixture
+def through_obstore(on_s3):
+    return on_s3.through_obstore()
+
+
+@pytest.fixture
 def counted_s3(s3, s3_proxy, on_s3):
     """The same place as `on_s3`, reached through `s3_proxy`."""
     return Place(on_s3.url, s3.at(s3_proxy.endpoint).options)
