@@ -106,10 +106,10 @@ def test_a_view_arranges_its_selection_as_numpy_would(shape, data):
     array = np.arange(math.prod(shape)).reshape(shape)
     view, expected = indexed_alike(data, View.whole(shape), array)
     if expected.size:
-        selected = np.asarray(array[np.ix_(*view.selection())])
+        selected = np.asarray(array[np.ix_(*view.selection)])
         assert selected.ravel().tolist() == np.unique(expected).tolist()
         assert_same(view.arrange(selected), expected)
-        if view.is_in_stored_order():
+        if view.is_in_stored_order:
             assert_same(selected.reshape(view.shape), expected)
 
 

@@ -13,6 +13,7 @@ from tensorstore_py._api.lazy import frameworks
 from tensorstore_py._api.opening import Url, check_tag
 from tensorstore_py._api.progress import meter_for
 from tensorstore_py._api.save_options import ArrayOptions, SaveOptions, policy_of
+from tensorstore_py._bursts import burst
 from tensorstore_py._dtypes import Array, Box, whole_box
 from tensorstore_py._engine import packs, roots
 from tensorstore_py._engine.commit import Policy, VersionCommit
@@ -103,6 +104,7 @@ class Draft:
         self._commit = kind(self.checkpoint, entry, self.policy)
         self.folder = self._commit.folder
 
+    @burst()
     def flatten(self, obj: Any, path: Path = ()) -> tuple[Any, dict[str, Leaf]]:
         """Give an object's stored tree and its tensors. Ties are found within one call only."""
         flattener = Flattener(frameworks(), self.key_for)
@@ -118,6 +120,7 @@ class Draft:
             self.write_whole(planned, leaves)
             return self.commit(tree)
 
+    @burst()
     def arrange(self, blueprints: Mapping[str, Blueprint]) -> list[PlannedArray]:
         """Make tensors part of the version."""
         return self.arranger.add(blueprints)
@@ -175,8 +178,9 @@ class Draft:
         contents = self.arranger.contents
         nbytes = sum(array.nbytes for array in contents.arrays.values())
         self.entry = dataclasses.replace(self.entry, nbytes=nbytes)
-        stored = map(encoding.encode, (tree, self.metadata))
-        document = Manifest(self.entry, contents, *stored).encode()
+        with burst():
+            stored = map(encoding.encode, (tree, self.metadata))
+            document = Manifest(self.entry, contents, *stored).encode()
         self.sync()
         self._commit.publish(self.entry, document)
         self.limits.meter.close()

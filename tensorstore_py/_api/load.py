@@ -11,6 +11,7 @@ from tensorstore_py._api.fulfilment import Fulfilment, Wishes
 from tensorstore_py._api.lazy import frameworks
 from tensorstore_py._api.opening import Readable, StorageOptions, is_url, restarting
 from tensorstore_py._api.progress import Progress
+from tensorstore_py._bursts import burst
 from tensorstore_py._distributed.group import group_of
 from tensorstore_py._dtypes import parse_float
 from tensorstore_py._errors import ArgumentError, UnsupportedError
@@ -100,6 +101,7 @@ def load(
     ranks = group_of(group)
     is_guided = cls is not None or like is not None or bool(classes)
 
+    @burst()
     def match(source: Source, ledger: Ledger) -> tuple[Build, Fulfilment, list[Path]]:
         tree = source.tree() if patterns is None else selection.select(source.tree(), patterns)
         top = matching.descend(tree, prefix, source.url)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorstore_py._bursts import burst
 from tensorstore_py._dtypes import Array, Box, DType, Shape, as_bits, cast_into
 from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._errors import blaming
@@ -64,7 +65,7 @@ class Reading:
     @property
     def is_whole(self) -> bool:
         """Whether it takes every stored element, each in its own place."""
-        return self.shape == tuple(self.stored.shape) and self.view.is_in_stored_order()
+        return self.shape == tuple(self.stored.shape) and self.view.is_in_stored_order
 
     def viewed(self, view: View) -> "Reading":
         return dataclasses.replace(self, view=view)
@@ -119,10 +120,11 @@ class _Part(NamedTuple):
 def fill_arrays(fills: Iterable[Fill], limits: Limits) -> None:
     direct: list[Fill] = []
     staged: list[Fill] = []
-    for reading, out in fills:
-        if out.size:
-            (direct if _lands_in_place(reading, out) else staged).append((reading, out))
-    requests = [(reading.source, _request(reading, out)) for reading, out in direct]
+    with burst():
+        for reading, out in fills:
+            if out.size:
+                (direct if _lands_in_place(reading, out) else staged).append((reading, out))
+        requests = [(reading.source, _request(reading, out)) for reading, out in direct]
     if not staged:
         _read(requests, limits)
         return
@@ -135,11 +137,11 @@ def fill_arrays(fills: Iterable[Fill], limits: Limits) -> None:
 
 def _lands_in_place(reading: Reading, out: Array) -> bool:
     same_bits = not reading.casts and out.dtype == reading.dtype
-    return same_bits and out.flags.c_contiguous and reading.view.is_in_stored_order()
+    return same_bits and out.flags.c_contiguous and reading.view.is_in_stored_order
 
 
 def _request(reading: Reading, out: Array | None) -> ReadRequest:
-    selection = reading.view.selection()
+    selection = reading.view.selection
     shape = tuple(map(len, selection))
     buffer = np.empty(shape, reading.stored.dtype) if out is None else out.reshape(shape)
     return ReadRequest(reading.key, selection, buffer)

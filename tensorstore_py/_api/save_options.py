@@ -84,7 +84,8 @@ class ArrayOptions:
 
     def check_patterns(self, leaves: Sequence[Named]) -> None:
         """Refuse an option that applies to nothing, which is most likely a slip."""
-        names = [name for leaf in leaves for name in leaf.names]
+        has_patterns = self._compressions or self._tiles
+        names = [name for leaf in leaves for name in leaf.names] if has_patterns else []
         for glob, _ in self._compressions:
             glob.require_match(names, "compression")
         for glob, _ in self._tiles:

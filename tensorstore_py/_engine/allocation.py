@@ -5,6 +5,7 @@ tensors are too small for a huge page of their own. So neighbours share huge pag
 gives its part back when it is freed.
 """
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -13,6 +14,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from tensorstore_py._bursts import burst
 from tensorstore_py._dtypes import Array, DType, Shape
 from tensorstore_py._layout.grid import ceil_div
 
@@ -22,6 +24,7 @@ _SMALLEST_SHARER = 64 << 10
 _ARENA_BYTES = 256 << 20
 
 
+@burst()
 def allocate(specs: Sequence[tuple[Shape, DType]]) -> list[Array]:
     """Give uninitialised, aligned, C-contiguous arrays."""
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
@@ -37,7 +40,7 @@ def allocate(specs: Sequence[tuple[Shape, DType]]) -> list[Array]:
 
 def _aligned(size: int) -> Array:
     block = np.empty(size + _ALIGNMENT, np.uint8)
-    return block[-block.__array_interface__["data"][0] % _ALIGNMENT :]
+    return block[-ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % _ALIGNMENT :]
 
 
 def _groups(sizes: list[int]) -> Iterator[list[int]]:

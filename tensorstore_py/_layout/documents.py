@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from fastcrc.crc32 import iscsi as crc32c
 
+from tensorstore_py._bursts import burst
 from tensorstore_py._errors import CorruptError, TensorStoreError, UnsupportedError, add_context
 from tensorstore_py.plugin._limits import DOCUMENT_BYTES
 
@@ -67,7 +68,7 @@ def unseal(data: bytes, url: str) -> Document:
     expected = b"%s%08x" % (_SEAL_START, crc32c(memoryview(data)[_SEAL_END:]))
     if not data.startswith(expected):
         raise CorruptError(f"{url} fails its checksum: it is damaged, or another tool rewrote it")
-    with parsing(url):
+    with parsing(url), burst():
         node = json.loads(data)
         ours = node["attributes"][OURS]
         if ours["format"] != FORMAT_VERSION:

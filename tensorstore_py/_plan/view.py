@@ -109,10 +109,12 @@ class View:
         sides = (*stored_tile, *[1] * (len(self.picks) - self.stored_ndim))
         return tuple(sides[axis.pick] for axis in self.axes)
 
+    @cached_property
     def selection(self) -> Selection:
-        """Give the elements to read from a view that is not empty."""
+        """The elements to read from a view that is not empty."""
         return tuple(map(_ascending, self.picks[: self.stored_ndim]))
 
+    @cached_property
     def is_in_stored_order(self) -> bool:
         """Whether the result is just the selection, reshaped."""
         long_axes = [axis for axis, size in zip(self.axes, self.shape, strict=True) if size > 1]
@@ -138,7 +140,7 @@ class View:
             yield tuple(index)
 
     def arrange(self, selected: Array) -> Array:
-        """Make the result from the elements of `selection()`."""
+        """Make the result from the elements of `selection`."""
         values = selected.reshape(selected.shape + (1,) * (len(self.picks) - self.stored_ndim))
         for number, pick in reversed(list(enumerate(self.picks))):
             if not isinstance(pick, range):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from tensorstore_py._bursts import burst
 from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine import roots
 from tensorstore_py._engine.buffers import BufferPool
@@ -70,6 +71,7 @@ def open_version(folder: Location) -> Source:
     return source
 
 
+@burst()
 def _version_source(folder: Location, document: Document) -> tuple["NativeSource", VersionEntry]:
     with parsing((folder / DOCUMENT_NAME).url):
         manifest = Manifest.from_document(document)
