@@ -29,7 +29,8 @@ from tensorstore_py._errors import (
 )
 from tensorstore_py._plan.mesh import DeviceMesh
 from tensorstore_py._tree.markers import Compress, PerRank, Rename
-from tensorstore_py.plugin._source import Version
+from tensorstore_py._version import __version__ as __version__
+from tensorstore_py.plugin._source import Cost, Version
 
 if TYPE_CHECKING:
     from tensorstore_py._api.tensorshare import TensorShare
@@ -48,14 +49,13 @@ else:  # pydantic is slow to import. Type checkers must not see this, or they wo
         return [*globals(), "TensorShare"]
 
 
-__version__ = "0.1.0"
-
 __all__ = [
     "Backend",
     "Checkpoint",
     "Compress",
     "CompressionAlgo",
     "CorruptError",
+    "Cost",
     "DeviceMesh",
     "Init",
     "LazyTensor",

@@ -1,9 +1,11 @@
 """An opened checkpoint: names to lazy tensors."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
+from tensorstore_py._api.display import html_table, size_text
 from tensorstore_py._api.lazy import LazyTensor, frameworks
 from tensorstore_py._api.opening import Readable, StorageOptions, open_source, restarting
 from tensorstore_py._api.reading import Reading
@@ -20,6 +22,8 @@ from tensorstore_py.plugin._registry import registry
 from tensorstore_py.plugin._source import Version
 
 Name: TypeAlias = str | tuple[Any, ...]
+
+_ROWS_SHOWN = 200
 
 
 class Checkpoint(Mapping[Name, LazyTensor]):
@@ -88,7 +92,20 @@ class Checkpoint(Mapping[Name, LazyTensor]):
         return len(self._keys)
 
     def __repr__(self) -> str:
-        return f"Checkpoint({self.url!r}, {len(self)} tensors)"
+        return f"Checkpoint({self.url!r}, {self._summary})"
+
+    def _repr_html_(self) -> str:
+        shown = itertools.islice(self.values(), _ROWS_SHOWN)
+        rows = [(each.name, each.shape, each.dtype, size_text(each.nbytes)) for each in shown]
+        more = [(f"and {len(self) - len(rows)} more", "", "", "")] if len(self) > len(rows) else []
+        heading = "name", "shape", "dtype", "size"
+        return html_table(f"{self.url}: {self._summary}", heading, [*rows, *more])
+
+    @property
+    def _summary(self) -> str:
+        nbytes = sum(self._source.tensors[key].nbytes for key in set(self._keys.values()))
+        tag = f", tag={self.version.tag!r}" if self.version and self.version.tag else ""
+        return f"{len(self)} tensors, {size_text(nbytes)}{tag}"
 
     def __enter__(self) -> Self:
         return self

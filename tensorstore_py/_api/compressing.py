@@ -30,8 +30,6 @@ def automatic(leaf: Leaf, held: Iterable[Box]) -> Compression | None:
         return None
     codec = registry().codec("zstd" if dtype.itemsize == 1 else "blosc")
     configuration = codec.configure(1, dtype)
-    if dtype.itemsize == 2:  # sign and exponent fill one byte, which then compresses alone
-        configuration["shuffle"] = "shuffle"
     if (box := next(iter(held), None)) is not None:
         sample = as_bytes(_sample(leaf, box))
         if len(codec.encode(sample, configuration)) > _WORTHWHILE_RATIO * len(sample):

@@ -1,6 +1,7 @@
 """A version on its way to being committed. Every kind of save writes through it."""
 
 import dataclasses
+import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ from tensorstore_py._tree.flatten import Flattener, Leaf, plain
 from tensorstore_py._tree.nodes import Path
 from tensorstore_py.plugin import Location
 from tensorstore_py.plugin._source import Version
+
+_logger = logging.getLogger("tensorstore_py")
 
 Values = Callable[[str, Box], Array]
 """Gives a box of the tensor with this key, on the host."""
@@ -184,6 +187,9 @@ class Draft:
         self.sync()
         self._commit.publish(self.entry, document)
         self.limits.meter.close()
+        _logger.info(
+            "saved %d tensors, %d bytes, to %s", len(contents.tensors), nbytes, self.folder.url
+        )
         return roots.version_of(self.entry, self.folder)
 
     def abandon(self) -> None:

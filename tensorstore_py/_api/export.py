@@ -3,27 +3,22 @@
 import io
 import itertools
 import json
-import math
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from tensorstore_py._api.reading import Fill, Reading, fill_arrays
+from tensorstore_py._api.reading import Reading
+from tensorstore_py._api.streaming import stream
 from tensorstore_py._dtypes import as_bytes, is_extension
 from tensorstore_py._engine.buffers import BLOCK_BYTES
 from tensorstore_py._engine.scheduler import Limits
 from tensorstore_py._errors import ArgumentError, ExistsError, UnsupportedError
 from tensorstore_py._layout.safetensors import encode_header
-from tensorstore_py._plan.view import bands
 from tensorstore_py.plugin import Location, TensorInfo
 from tensorstore_py.plugin._transport import Bytes
 
 INDEX_SUFFIX = ".safetensors.index.json"
-
-# Of the memory budget, a quarter is being read, and as much may still be held by the upload.
-_BATCH_SHARE = 4
-_SMALLEST_BATCH = 64 << 10
 
 Readings = Mapping[str, Reading]
 
@@ -52,8 +47,8 @@ def write_split_safetensors(
             f"{index.parent.url} already holds {taken[0]!r}, and old weights could be taken for"
             " new ones; remove the old files, or convert into another folder"
         )
-    for name, stream in streams.items():
-        (index.parent / name).write_stream(stream)
+    for name, parts_of_file in streams.items():
+        (index.parent / name).write_stream(parts_of_file)
     document = {
         "metadata": {"total_size": sum(reading.nbytes for reading in readings.values())},
         "weight_map": {name: part for part, group in parts.items() for name in group},
@@ -135,26 +130,7 @@ def _npz(readings: Readings, level: int | None, limits: Limits) -> Iterator[Byte
 
 def _values(readings: Iterable[Reading], limits: Limits) -> Iterator[memoryview]:
     """Give the tensors' bytes in C order, in blocks that each lie within one tensor."""
-    for batch in _batches(readings, max(limits.memory // _BATCH_SHARE, _SMALLEST_BATCH)):
-        fills: list[Fill] = [(band, np.empty(band.shape, band.dtype)) for band in batch]
-        fill_arrays(fills, limits.with_memory(limits.memory // 2))
-        while fills:
-            data = as_bytes(fills.pop(0)[1])
-            for start in range(0, len(data), BLOCK_BYTES):
-                yield data[start : start + BLOCK_BYTES]
-
-
-def _batches(readings: Iterable[Reading], most: int) -> Iterator[list[Reading]]:
-    batch: list[Reading] = []
-    held = 0
-    for reading in readings:
-        if not math.prod(reading.shape):
-            continue
-        for index in bands(reading.shape, most // reading.dtype.itemsize):
-            band = reading.viewed(reading.view[index])
-            if batch and held + band.nbytes > most:
-                yield batch
-                batch, held = [], 0
-            batch.append(band)
-            held += band.nbytes
-    yield batch
+    for _, (band,) in stream(([reading] for reading in readings), limits):
+        data = as_bytes(band)
+        for start in range(0, len(data), BLOCK_BYTES):
+            yield data[start : start + BLOCK_BYTES]

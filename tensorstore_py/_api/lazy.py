@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorstore_py._api import dlpack, targets
 from tensorstore_py._api.delivery import Delivery, deliver, restored, variant_of
+from tensorstore_py._api.display import html_table, size_text
 from tensorstore_py._api.progress import Progress
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._api.reducing import reduced
@@ -21,7 +22,7 @@ from tensorstore_py._plan.indexing import parse_axis
 from tensorstore_py._plan.mesh import DeviceMesh, DimSpecs, Sharding
 from tensorstore_py._plan.view import View
 from tensorstore_py._tree.objects import Frameworks
-from tensorstore_py.plugin import Backend, TensorInfo
+from tensorstore_py.plugin import Backend, Cost, TensorInfo
 from tensorstore_py.plugin._registry import registry
 
 Axes = int | tuple[int, ...] | None
@@ -223,6 +224,11 @@ class LazyTensor:
         mesh = f", mesh={self._layout.mesh.name!r}" if isinstance(self._layout, Sharding) else ""
         return f"LazyTensor({self.name!r}, shape={self.shape}, dtype={self.dtype}{mesh})"
 
+    def _repr_html_(self) -> str:
+        row = self.name, self.shape, self.dtype, size_text(self.nbytes), self.chunks or ""
+        heading = "name", "shape", "dtype", "size", "tiles"
+        return html_table(f"LazyTensor of {self._reading.source.url}", heading, [row])
+
     def realize(
         self,
         *,
@@ -248,6 +254,13 @@ class LazyTensor:
         )[0]
 
     to_numpy = numpy
+
+    def cost(self) -> Cost:
+        """Say how many bytes and requests `realize` would take, without making any.
+
+        Compressed data counts at its full size, and a reshape or a reduction as all of its input.
+        """
+        return self._reading.cost()
 
     def item(self) -> Any:
         """Read the only element as a Python number."""

@@ -17,7 +17,7 @@ from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._errors import blaming
 from tensorstore_py._plan.view import View
 from tensorstore_py.plugin import ReadRequest, Source, Task, TensorInfo
-from tensorstore_py.plugin._source import usable_cores
+from tensorstore_py.plugin._source import Cost, Selection, usable_cores
 
 # Of the memory budget, a quarter holds values that await rearranging or casting.
 _STAGING_SHARE = 4
@@ -67,6 +67,9 @@ class Reading:
         """Whether it takes every stored element, each in its own place."""
         return self.shape == tuple(self.stored.shape) and self.view.is_in_stored_order
 
+    def cost(self) -> Cost:
+        return self.source.cost(self.key, self.view.selection) if self.nbytes else Cost(0, 0)
+
     def viewed(self, view: View) -> "Reading":
         return dataclasses.replace(self, view=view)
 
@@ -94,6 +97,9 @@ class Derived(Source):
     def plan(self, requests: Sequence[ReadRequest]) -> Iterable[Task]:
         limits = Limits.of(1, None, 1)
         return (Task(partial(self.fill, request, limits), limits.memory) for request in requests)
+
+    def cost(self, key: str, selection: Selection) -> Cost:
+        return self.base.cost()
 
     def check(self, key: str) -> None:
         self.base.source.check(self.base.key)

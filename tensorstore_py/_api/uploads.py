@@ -16,7 +16,7 @@ from tensorstore_py.plugin import Task, Uploader
 
 _BUFFER_BYTES = 8 << 20
 _SMALLEST_BUFFER = 64 << 10
-_COPIES = 3  # the buffer, and twice that for the reads that fill it
+_COPIES = 4  # the buffer, and three times that for the reads that fill it
 _ALIGNMENT = 64
 
 

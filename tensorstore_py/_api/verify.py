@@ -1,15 +1,15 @@
 """Reads a checkpoint through, and lists all that is wrong with it."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
 from tensorstore_py._api.opening import Readable, StorageOptions, is_url, open_source, restarting
 from tensorstore_py._api.progress import Progress, meter_for
-from tensorstore_py._api.reading import Reading, fill_arrays
+from tensorstore_py._api.reading import Reading
+from tensorstore_py._api.streaming import stream
 from tensorstore_py._engine import roots
 from tensorstore_py._engine.audit import audit_tasks
 from tensorstore_py._engine.meter import Meter
@@ -21,7 +21,6 @@ from tensorstore_py._errors import (
     UnsupportedError,
 )
 from tensorstore_py._layout.names import is_version_id
-from tensorstore_py._plan.view import bands
 from tensorstore_py._sources.native import NativeSource, explaining_absence, open_version
 from tensorstore_py._tree.nodes import dotted, tensor_paths
 from tensorstore_py.plugin import Location, Probe, Source, Task
@@ -128,9 +127,6 @@ class _Check:
                 source.check(key)
             except UnsupportedError as error:
                 raise CorruptError(str(error)) from error
-            for index in bands(whole.shape, limits.memory // 4 // whole.dtype.itemsize):
-                band = whole.viewed(whole.view[index])
-                out = np.empty(band.shape, band.dtype)
-                fill_arrays([(band, out)], limits.with_memory(limits.memory // 2))
+            deque(stream([[whole]], limits), maxlen=0)
             return True
         return False

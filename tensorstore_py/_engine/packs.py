@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorstore_py._dtypes import Array, Shape
 from tensorstore_py._engine.buffers import BufferPool
-from tensorstore_py._engine.reader import read_tasks
+from tensorstore_py._engine.reader import blocks_for, read_tasks
 from tensorstore_py._layout.arrays import StoredArray
 from tensorstore_py.plugin import Location, ReadRequest, Task
 
@@ -49,7 +49,8 @@ def _unpack(
     folder: Location, array: StoredArray, span: range, run: list[Wanted], pool: BufferPool
 ) -> None:
     values = np.empty(len(span), array.dtype)
-    for task in read_tasks(folder, array, (span,), values, pool):
+    blocks = blocks_for(folder.store, array, (span,), folder.store.request_size)
+    for task in read_tasks(folder, array, blocks, values, pool):
         task.run()
     for offset, shape, request in run:
         start = offset - span.start

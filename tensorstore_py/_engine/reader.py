@@ -1,7 +1,7 @@
 """Reads selections of stored arrays, checking every tile that they depend on."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,23 +14,39 @@ from tensorstore_py._layout.arrays import StoredArray
 from tensorstore_py._layout.grid import Shard
 from tensorstore_py._plan.blocks import Block, Merging, plan_blocks
 from tensorstore_py._plan.tiling import LARGE_ARRAY_BYTES
-from tensorstore_py.plugin import Location, Task
+from tensorstore_py.plugin import Location, Store, Task
 from tensorstore_py.plugin._registry import registry
-from tensorstore_py.plugin._source import Selection
+from tensorstore_py.plugin._source import Cost, Selection
+
+_SMALLEST_SPLIT = 1 << 20
+
+
+def request_size_for(store: Store, nbytes: int) -> int:
+    """Give a size of request at which a read of this many bytes keeps every connection busy."""
+    even_split = max(nbytes // store.concurrency, _SMALLEST_SPLIT)
+    return min(store.request_size, 1 << even_split.bit_length() - 1)  # few sizes, so few plans
+
+
+def blocks_for(
+    store: Store, array: StoredArray, selection: Selection, request_size: int
+) -> Iterable[Block]:
+    if array.nbytes >= LARGE_ARRAY_BYTES:
+        merging = Merging(request_size // array.tile_bytes, max_gap=0)
+    else:
+        merging = Merging(
+            store.request_size // array.tile_bytes, store.max_gap // shards.slot_bytes(array)
+        )
+    return plan_blocks(array.grid, selection, merging)
 
 
 def read_tasks(
-    folder: Location, array: StoredArray, selection: Selection, out: Array, pool: BufferPool
+    folder: Location, array: StoredArray, blocks: Iterable[Block], out: Array, pool: BufferPool
 ) -> Iterator[Task]:
     """Give one task for each byte range. Together they fill `out`."""
-    store, slot = folder.store, shards.slot_bytes(array)
-    merging = Merging(
-        max_slots=store.request_size // array.tile_bytes,
-        max_gap=0 if array.nbytes >= LARGE_ARRAY_BYTES else store.max_gap // slot,
-    )
+    slot = shards.slot_bytes(array)
     kind = _CompressedShardReader if array.compression else _ShardReader
     reader = None
-    for block in plan_blocks(array.grid, selection, merging):
+    for block in blocks:
         if reader is None or reader.shard is not block.shard:
             reader = kind(folder / block.shard.key, array, block.shard, pool)
         memory = kind.COPIES * len(block.slots) * slot
@@ -40,8 +56,8 @@ def read_tasks(
 class _ShardReader:
     """Without compression a tile's offset follows from its slot, and no index is read."""
 
-    COPIES = 2
-    """HTTP clients hold a body twice while they join its pieces."""
+    COPIES = 3
+    """HTTP clients hold a body twice while they join its pieces, and are slow to let go."""
 
     def __init__(self, file: Location, array: StoredArray, shard: Shard, pool: BufferPool) -> None:
         self.shard = shard
@@ -63,7 +79,7 @@ class _ShardReader:
 class _CompressedShardReader(_ShardReader):
     """Offsets come from the index, which the blocks of a shard fetch once between them."""
 
-    COPIES = 3
+    COPIES = 4
 
     def __init__(self, file: Location, array: StoredArray, shard: Shard, pool: BufferPool) -> None:
         super().__init__(file, array, shard, pool)
@@ -94,6 +110,19 @@ class _CompressedShardReader(_ShardReader):
                     self._offsets = shards.decode_index(array, self.shard, index)
         offsets = self._offsets[slots.start : slots.stop + 1]
         return memoryview(file.read(offsets[0], offsets[-1])), offsets
+
+
+def cost_of(array: StoredArray, blocks: Iterable[Block]) -> Cost:
+    """Compressed tiles count at their full size, since only their index knows better."""
+    nbytes = requests = 0
+    indexed = None
+    for block in blocks:
+        nbytes, requests = nbytes + len(block.slots) * shards.slot_bytes(array), requests + 1
+        if array.compression and block.shard is not indexed:
+            indexed = block.shard
+            nbytes += shards.index_bytes(array.grid)
+            requests += len(block.slots) < block.shard.slots
+    return Cost(nbytes, requests)
 
 
 def fetch_shard(file: Location, array: StoredArray, shard: Shard) -> tuple[memoryview, list[int]]:

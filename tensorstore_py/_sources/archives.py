@@ -19,6 +19,7 @@ from tensorstore_py._sources.raw import RawTensor, plan_raw
 from tensorstore_py._transports.zip import Member, Window, as_damage
 from tensorstore_py.plugin import Location, Probe, ReadRequest, Task
 from tensorstore_py.plugin._limits import DOCUMENT_BYTES, Limit
+from tensorstore_py.plugin._source import Cost, Selection
 
 _T = TypeVar("_T")
 _SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")  # of a member, and of an archive without any
@@ -173,6 +174,10 @@ class PackedTensor:
     @property
     def was_checksummed(self) -> bool:
         return self.archive.was_unpacked(self.member)
+
+    def cost(self, selection: Selection) -> Cost:
+        size = self.archive.size(self.member)  # any part of it may need all that comes before
+        return Cost(size, -(-size // _PIECE))
 
     def task(self, requests: Sequence[ReadRequest]) -> Task:
         work = partial(self._read, requests)

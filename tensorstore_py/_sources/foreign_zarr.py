@@ -1,20 +1,18 @@
 """Zarr groups and arrays that others wrote: finds their nodes, and leaves chunks to zarr-python."""
 
-import dataclasses
 import json
 import warnings
-from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine.scheduler import Limits, run_tasks
 from tensorstore_py._errors import CorruptError, MissingDependencyError, UnsupportedError, blaming
 from tensorstore_py._layout.documents import DOCUMENT_NAME, is_foreign, parsing
+from tensorstore_py._sources.composite import Composite
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.native import NativeFormat
 from tensorstore_py._tree.nodes import map_tensors
-from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorRef
+from tensorstore_py.plugin import Format, Probe, Source, Task, TensorRef
 from tensorstore_py.plugin._limits import TREE_DEPTH
 from tensorstore_py.plugin._probe import WEB_PAGE
 
@@ -121,7 +119,7 @@ def _open_group(probe: Probe, node: dict[str, Any], paths: list[str], depth: int
     return ZarrGroup(location.url, dict(sorted(members.items())), node.get("attributes") or {})
 
 
-class ZarrGroup(Source):
+class ZarrGroup(Composite):
     """Other sources, each under its name."""
 
     def __init__(self, url: str, members: dict[str, Source], attributes: dict[str, Any]) -> None:
@@ -144,33 +142,9 @@ class ZarrGroup(Source):
             for name, member in self._members.items()
         }
 
-    def _holder(self, key: str) -> tuple[Source, str]:
+    def holder(self, key: str) -> tuple[Source, str]:
         name, _, rest = key.partition("/")
         return self._members[name], rest
-
-    def check(self, key: str) -> None:
-        member, rest = self._holder(key)
-        member.check(rest)
-
-    def was_checksummed(self, key: str) -> bool:
-        member, rest = self._holder(key)
-        return member.was_checksummed(rest)
-
-    def chunks(self, key: str) -> Shape | None:
-        member, rest = self._holder(key)
-        return member.chunks(rest)
-
-    def tensor_url(self, key: str) -> str | None:
-        member, rest = self._holder(key)
-        return member.tensor_url(rest)
-
-    def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
-        by_member: dict[Source, list[ReadRequest]] = {}
-        for request in requests:
-            member, rest = self._holder(request.key)
-            by_member.setdefault(member, []).append(dataclasses.replace(request, key=rest))
-        for member, its_requests in by_member.items():
-            yield from member.plan(its_requests)
 
 
 def _under(name: str, ref: TensorRef) -> TensorRef:

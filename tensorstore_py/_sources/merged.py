@@ -1,14 +1,13 @@
 """Several sources, in any formats, seen as one."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorstore_py._dtypes import Shape
 from tensorstore_py._errors import ArgumentError
+from tensorstore_py._sources.composite import Composite
 from tensorstore_py._tree.cursor import Cursor
 from tensorstore_py._tree.nodes import dotted
-from tensorstore_py.plugin import ReadRequest, Source, Task, TensorRef
+from tensorstore_py.plugin import Source, TensorRef
 
 
 def named_leaves(source: Source) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def named_leaves(source: Source) -> dict[str, Any]:
     return leaves
 
 
-class MergedSource(Source):
+class MergedSource(Composite):
     """A flat dict of dotted names. The last part to hold a name wins, unless `owners` says."""
 
     def __init__(
@@ -56,27 +55,5 @@ class MergedSource(Source):
     def tree(self) -> dict[str, Any]:
         return self._tree
 
-    def check(self, key: str) -> None:
-        part, its_key = self._origins[key]
-        part.check(its_key)
-
-    def was_checksummed(self, key: str) -> bool:
-        part, its_key = self._origins[key]
-        return part.was_checksummed(its_key)
-
-    def chunks(self, key: str) -> Shape | None:
-        part, its_key = self._origins[key]
-        return part.chunks(its_key)
-
-    def tensor_url(self, key: str) -> str | None:
-        part, its_key = self._origins[key]
-        return part.tensor_url(its_key)
-
-    def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
-        by_part: dict[int, list[ReadRequest]] = {}
-        for request in requests:
-            part, its_key = self._origins[request.key]
-            by_part.setdefault(id(part), []).append(replace(request, key=its_key))
-        for part in self._parts:
-            if its_requests := by_part.pop(id(part), None):
-                yield from part.plan(its_requests)
+    def holder(self, key: str) -> tuple[Source, str]:
+        return self._origins[key]

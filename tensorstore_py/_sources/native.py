@@ -1,5 +1,6 @@
 """Our own format: a checkpoint, one of its versions, or one array of a version."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ from tensorstore_py._dtypes import Shape
 from tensorstore_py._engine import roots
 from tensorstore_py._engine.buffers import BufferPool
 from tensorstore_py._engine.packs import Wanted, unpack_tasks
-from tensorstore_py._engine.reader import read_tasks
+from tensorstore_py._engine.reader import blocks_for, cost_of, read_tasks, request_size_for
 from tensorstore_py._errors import (
     CorruptError,
     MissingDependencyError,
@@ -24,7 +25,7 @@ from tensorstore_py._layout.documents import DOCUMENT_NAME, Document, parsing, u
 from tensorstore_py._layout.manifest import Contents, Manifest
 from tensorstore_py._layout.root import VersionEntry
 from tensorstore_py._tree import encoding
-from tensorstore_py._tree.nodes import shown, tensor_paths
+from tensorstore_py._tree.nodes import check_stored_depth, shown, tensor_paths
 from tensorstore_py.plugin import (
     Format,
     Location,
@@ -36,6 +37,7 @@ from tensorstore_py.plugin import (
     TensorRef,
 )
 from tensorstore_py.plugin._registry import registry
+from tensorstore_py.plugin._source import Cost, Selection
 
 
 class NativeFormat(Format):
@@ -76,6 +78,7 @@ def _version_source(folder: Location, document: Document) -> tuple["NativeSource
     with parsing((folder / DOCUMENT_NAME).url):
         manifest = Manifest.from_document(document)
         tree = encoding.decode(manifest.tree)
+        check_stored_depth(tree)
         if not {ref.key for _, ref in tensor_paths(tree)} <= manifest.contents.tensors.keys():
             raise ValueError("the tree names a tensor that is not stored")
         source = NativeSource(folder, manifest.contents, tree)
@@ -127,6 +130,10 @@ class NativeSource(Source):
     def chunks(self, key: str) -> Shape | None:
         return None if key in self.contents.packed else self.contents.arrays[key].grid.tile
 
+    def compression(self, key: str) -> str | None:
+        compression = self.contents.arrays[self.contents.array_name(key)].compression
+        return None if compression is None else compression.name.removeprefix("numcodecs.")
+
     def tensor_url(self, key: str) -> str | None:
         return None if key in self.contents.packed else (self.folder / key).url
 
@@ -152,12 +159,22 @@ class NativeSource(Source):
             tasks = unpack_tasks(self.folder / name, stored[name], members, pool)
             keys = [request.key for *_, request in members]
             yield from self._explained(keys, tasks)
+        store = self.folder.store
+        size = request_size_for(store, sum(request.out.nbytes for request in requests))
         for request in requests:
             if (key := request.key) not in packed:
-                tasks = read_tasks(
-                    self.folder / key, stored[key], request.selection, request.out, pool
-                )
+                blocks = blocks_for(store, stored[key], request.selection, size)
+                tasks = read_tasks(self.folder / key, stored[key], blocks, request.out, pool)
                 yield from self._explained([key], tasks)
+
+    def cost(self, key: str, selection: Selection) -> Cost:
+        store, array = self.folder.store, self.contents.arrays[self.contents.array_name(key)]
+        size = request_size_for(store, math.prod(map(len, selection)) * array.dtype.itemsize)
+        if packing := self.contents.packed.get(key):
+            selection = (
+                range(packing.offset, packing.offset + math.prod(self.tensors[key].shape)),
+            )
+        return cost_of(array, blocks_for(store, array, selection, size))
 
     def _explained(self, keys: list[str], tasks: Iterator[Task]) -> Iterator[Task]:
         for task in tasks:

@@ -21,6 +21,7 @@ from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor, dense_strides
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorInfo, TensorRef
 from tensorstore_py.plugin._limits import NPZ_OTHER_BYTES
+from tensorstore_py.plugin._source import Cost, Selection
 
 _Entry = RawTensor | PackedTensor | TensorInfo
 """A bare `TensorInfo` describes an array that is no tensor."""
@@ -149,6 +150,13 @@ class NumpySource(Source):
             subject = f"{key!r} of {self.url}" if key else self.url
             remedy = "; leave it out with select=" if key else ""
             raise UnsupportedError(f"{subject} is no tensor: it holds {held}{remedy}")
+
+    def cost(self, key: str, selection: Selection) -> Cost:
+        self.check(key)
+        return self._placed[key].cost(selection)
+
+    def compression(self, key: str) -> str | None:
+        return "deflate" if isinstance(self._placed.get(key), PackedTensor) else None
 
     def was_checksummed(self, key: str) -> bool:
         return key in self._placed and self._placed[key].was_checksummed

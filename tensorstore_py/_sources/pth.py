@@ -20,6 +20,7 @@ from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor
 from tensorstore_py._sources.torch_pickle import StorageView, TorchPickle
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorInfo
+from tensorstore_py.plugin._source import Cost, Selection
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _LEGACY_VERSION = 1001
@@ -130,6 +131,12 @@ class PthSource(Source):
 
     def tree(self) -> Any:
         return self._tree
+
+    def cost(self, key: str, selection: Selection) -> Cost:
+        return self._placed[key].cost(selection)
+
+    def compression(self, key: str) -> str | None:
+        return "deflate" if isinstance(self._placed.get(key), PackedTensor) else None
 
     def was_checksummed(self, key: str) -> bool:
         return self._placed[key].was_checksummed

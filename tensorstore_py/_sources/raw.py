@@ -1,6 +1,6 @@
 """Tensors that lie in a file as they would in memory: safetensors, npy, torch's storages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,7 @@ from tensorstore_py._plan.strided import Piece, plan_pieces
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._transports.zip import Member
 from tensorstore_py.plugin import ReadRequest, Task
+from tensorstore_py.plugin._source import Cost, Selection
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +40,22 @@ class RawTensor:
     def was_checksummed(self) -> bool:
         return self.member is not None and self.member.was_checked
 
-    def tasks(self, request: ReadRequest) -> Iterator[Task]:
-        store, is_mapped = self.file.location.store, self.file.is_mapped
-        pieces = plan_pieces(
-            request.selection,
+    def cost(self, selection: Selection) -> Cost:
+        sizes = [piece.stop - piece.start for piece in self._pieces(selection, is_mapped=False)]
+        return Cost(sum(sizes), len(sizes))
+
+    def _pieces(self, selection: Selection, *, is_mapped: bool) -> Iterable[Piece]:
+        store = self.file.location.store
+        return plan_pieces(
+            selection,
             self.strides,
             self.dtype.itemsize,
             max_size=store.request_size,
             max_gap=store.request_size if is_mapped else store.max_gap,  # unread pages are free
         )
-        for piece in pieces:
+
+    def tasks(self, request: ReadRequest) -> Iterator[Task]:
+        for piece in self._pieces(request.selection, is_mapped=self.file.is_mapped):
             memory, nbytes = 2 * (piece.stop - piece.start), boxed(request.out, piece.part).nbytes
             yield Task(partial(self._read, request, piece), memory, nbytes)
 

@@ -13,6 +13,7 @@ from tensorstore_py._sources.files import SourceFile
 from tensorstore_py._sources.raw import RawTensor, dense_strides, plan_raw
 from tensorstore_py.plugin import Format, Probe, ReadRequest, Source, Task, TensorInfo
 from tensorstore_py.plugin._limits import SAFETENSORS_HEADER_BYTES, TENSOR_BYTES
+from tensorstore_py.plugin._source import Cost, Selection
 
 _LENGTH_BYTES = 8
 _MAX_NDIM = 64  # numpy's
@@ -56,6 +57,9 @@ class SafetensorsSource(Source):
     @property
     def concurrency(self) -> int:
         return self._file.location.store.concurrency
+
+    def cost(self, key: str, selection: Selection) -> Cost:
+        return self._raw[key].cost(selection)
 
     def plan(self, requests: Sequence[ReadRequest]) -> Iterator[Task]:
         return plan_raw(self._raw, requests)

@@ -18,6 +18,7 @@ from tensorstore_py._dtypes import Array, Shape, boxed, storable
 from tensorstore_py._errors import CorruptError, NotFoundError, TensorStoreError, UnsupportedError
 from tensorstore_py._sources.files import SourceFile
 from tensorstore_py.plugin import Location, ReadRequest, Source, Task, TensorInfo, TensorRef
+from tensorstore_py.plugin._source import Cost, Selection
 from tensorstore_py.plugin._transport import Bytes
 
 _BLOCK_BYTES = 4 << 20
@@ -54,6 +55,17 @@ class ZarrArray(Source):
 
     def chunks(self, key: str) -> Shape:
         return self._array.chunks
+
+    def compression(self, key: str) -> str | None:
+        codecs: Any = self._array.compressors
+        names = (getattr(each, "codec_id", None) or each.to_dict()["name"] for each in codecs)
+        kept = (name.removeprefix("numcodecs.") for name in names if name != "crc32c")
+        return "+".join(kept) or None
+
+    def cost(self, key: str, selection: Selection) -> Cost:
+        sides = zip(selection, self._array.chunks, strict=True)
+        chunks = math.prod(len(np.unique(np.asarray(wanted) // side)) for wanted, side in sides)
+        return Cost(chunks * math.prod(self._array.chunks) * self._array.dtype.itemsize, chunks)
 
     def tensor_url(self, key: str) -> str:
         return self.url

@@ -60,6 +60,13 @@ def check_depth(path: Path) -> None:
         )
 
 
+def check_stored_depth(node: object, depth: int = 0) -> None:
+    if (items := children(node)) is not None:
+        TREE_DEPTH.check(depth)
+        for _, child in () if is_flat_sequence(node) else items:
+            check_stored_depth(child, depth + 1)
+
+
 def children(node: object) -> Items | None:
     """Give the keys and values in a node that may hold tensors, and None for a leaf."""
     if isinstance(node, dict):

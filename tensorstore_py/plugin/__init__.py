@@ -13,7 +13,7 @@ from tensorstore_py.plugin._hooks import API_VERSION, hookimpl
 from tensorstore_py.plugin._location import Location, connect_after
 from tensorstore_py.plugin._probe import Probe
 from tensorstore_py.plugin._registry import register, unregister
-from tensorstore_py.plugin._source import Format, ReadRequest, Source, Task, TensorRef
+from tensorstore_py.plugin._source import Cost, Format, ReadRequest, Source, Task, TensorRef
 from tensorstore_py.plugin._transport import Store, Transport
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Backend",
     "Codec",
     "Container",
+    "Cost",
     "Format",
     "Location",
     "Probe",

@@ -23,7 +23,7 @@ class Catalog:
         items = [(plugin, item) for plugin in reversed(list(provided)) for item in provided[plugin]]
         backends, codecs = _of_kind(items, Backend), _of_kind(items, Codec)
         formats, transports = _of_kind(items, Format), _of_kind(items, Transport)
-        self._absences = tuple(absences)
+        self.absences = tuple(absences)
         self._backends: dict[str, Backend] = _index(backends, "a backend called", _names)
         self._codecs: dict[str, Codec] = _index(codecs, "a codec called", _names)
         self._stored: dict[str, Codec] = _index(codecs, "a codec with the Zarr name", _zarr_names)
@@ -66,7 +66,7 @@ class Catalog:
 
     def failure_note(self) -> str:
         """Give a clause on the plugins that did not load, for errors that they may explain."""
-        return "".join(f" ({absence})" for absence in self._absences)
+        return "".join(f" ({absence})" for absence in self.absences)
 
     def _unknown(self, kind: str, name: object, known: Mapping[str, object]) -> str:
         return (

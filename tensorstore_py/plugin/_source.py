@@ -84,6 +84,14 @@ class Task:
     """How many bytes of tensors it moves, for `progress`."""
 
 
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """What reading something would take."""
+
+    nbytes: int
+    requests: int
+
+
 class Source(ABC):
     """Named tensors that can be read in parts. It should pickle, to reach worker processes."""
 
@@ -101,6 +109,10 @@ class Source(ABC):
         """Raise, without I/O, if the tensor cannot be read here, as when a codec is missing."""
         return
 
+    def cost(self, key: str, selection: Selection) -> Cost:
+        """Say, without I/O, what a read would fetch. By default, the whole tensor at once."""
+        return Cost(self.tensors[key].nbytes, 1)
+
     def was_checksummed(self, key: str) -> bool:
         """Whether a checksum vouched for the tensor. `verify` asks once it has read them all."""
         return False
@@ -116,6 +128,10 @@ class Source(ABC):
 
     def chunks(self, key: str) -> Shape | None:
         """Give the shape of the smallest piece that is fetched, if the tensor is tiled."""
+        return None
+
+    def compression(self, key: str) -> str | None:
+        """Name the tensor's compression, for listings."""
         return None
 
     def tensor_url(self, key: str) -> str | None:

@@ -1,5 +1,6 @@
 """A transport moves bytes."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
@@ -20,7 +21,7 @@ class Store(ABC):
 
     concurrency: int = 64
     """How many calls are worth having in flight."""
-    request_size: int = 16 << 20
+    request_size: int = 8 << 20
     """Longer reads are split."""
     max_gap: int = 256 << 10
     """Fetching this many unwanted bytes is cheaper than making another request."""
@@ -84,10 +85,9 @@ class Store(ABC):
 
     def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
         """Like `write`. Each part is valid only until the next one is asked for."""
-        data = bytearray()
-        for part in parts:
-            data += part
-        self.write(path, data)
+        data = io.BytesIO()
+        data.writelines(parts)
+        self.write(path, data.getvalue())  # as `bytes`, which HTTP clients need not copy
 
     def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
         """Like `write_parts`, for an object that may exceed memory and that others may read.

@@ -1,0 +1,146 @@
+"""Plans a 405-billion-parameter training state on 1,024 ranks. No tensor is made, and no I/O."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.measuring import heading, row
+from tensorstore_py._backends.torch_cuts import Cutting, Split, spread_over
+from tensorstore_py._distributed.channels import NoChannel
+from tensorstore_py._distributed.duties import plan_duties
+from tensorstore_py._distributed.group import Group
+from tensorstore_py._distributed.inventory import take_inventory
+from tensorstore_py._distributed.reports import describe
+from tensorstore_py._engine.reader import blocks_for, cost_of
+from tensorstore_py._engine.scheduler import DEFAULT_MEMORY_BUDGET
+from tensorstore_py._layout.manifest import Contents, Manifest
+from tensorstore_py._layout.names import new_version_id
+from tensorstore_py._layout.root import VersionEntry
+from tensorstore_py._plan.arranging import Arranger, Blueprint
+from tensorstore_py._transports.s3 import S3Store
+from tensorstore_py._tree import encoding
+from tensorstore_py._tree.flatten import Leaf
+from tensorstore_py._tree.nodes import RankValues
+from tensorstore_py.plugin import TensorInfo, TensorRef
+
+RANKS = 1024
+WRITES_A_SECOND, READS_A_SECOND = 3500, 5500
+
+
+class Layout(NamedTuple):
+    name: str
+    mesh: tuple[int, int]
+    """Data-parallel, then tensor-parallel."""
+
+    def cutting(self, shape: tuple[int, ...], parallel_axis: int | None) -> Cutting:
+        splits: list[list[Split]] = [[] for _ in shape]
+        if parallel_axis is not None:
+            splits[parallel_axis].append(Split(1))
+        splits[0].append(Split(0))
+        return Cutting(shape, self.mesh, tuple(map(tuple, splits)))
+
+
+LAYOUTS = [Layout("FSDP 128 x TP 8", (128, 8)), Layout("FSDP 1,024", (1024, 1))]
+
+
+def parameters() -> Iterator[tuple[str, tuple[int, ...], int | None]]:
+    """Give Llama 3.1 405B's, each with the axis that tensor parallelism cuts."""
+    hidden, inner, keys, words = 16384, 53248, 1024, 128256
+    yield from [
+        ("embed", (words, hidden), 0),
+        ("head", (words, hidden), 0),
+        ("norm", (hidden,), None),
+    ]
+    layer = {"q": (hidden, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, hidden)}
+    layer |= {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    for number in range(126):
+        yield from (
+            (f"{number}.{name}", shape, int(name in ("o", "down"))) for name, shape in layer.items()
+        )
+        yield from ((f"{number}.norm{which}", (hidden,), None) for which in (1, 2))
+
+
+def plan(layout: Layout) -> dict[str, str]:
+    cuttings = {
+        f"{part}.{name}": layout.cutting(shape, axis)
+        for part in ("model", "exp_avg", "exp_avg_sq")
+        for name, shape, axis in parameters()
+    }
+    infos = {key: TensorInfo(each.shape, np.dtype("f4")) for key, each in cuttings.items()}
+    infos |= {f"step.{name}": TensorInfo((), np.dtype("f4")) for name, *_ in parameters()}
+    tree = {key: TensorRef(key) for key in infos} | {"random": RankValues((TensorRef("random"),))}
+    infos["random"] = TensorInfo((5056,), np.dtype("u1"))
+
+    start = time.perf_counter()
+    spreads = {key: spread_over(each, tuple(range(RANKS))) for key, each in cuttings.items()}
+    leaves = {
+        key: Leaf([key], None, None, info, None, spreads.get(key)) for key, info in infos.items()
+    }
+    shared, own = describe(tree, leaves, {key: Blueprint(info) for key, info in infos.items()})
+    described = time.perf_counter()
+    shared["metadata"] = encoding.encode({})
+    tree, _, inventory = take_inventory([shared] * RANKS, [own] * RANKS, range(RANKS))
+    joined = time.perf_counter()
+    arranger = Arranger("auto", 0)
+    planned = arranger.add(inventory.blueprints(Group(0, [0], NoChannel()).least_object_bytes))
+    duties = plan_duties(planned, inventory.spreads(), 500, RANKS, DEFAULT_MEMORY_BUDGET // 4)
+    done = time.perf_counter()
+
+    contents, now = arranger.contents, datetime.now(UTC)
+    entry = VersionEntry(new_version_id(now), None, now, 0, False)
+    manifest = Manifest(entry, contents, encoding.encode(tree), None).encode()
+    objects, per_prefix = (
+        sum(duties.counts),
+        max(np.prod(each.array.grid.shard_counts) for each in planned) + 1,
+    )
+    reads, fetched, share = _reads(contents, cuttings, divmod(500, layout.mesh[1]))
+    return {
+        "Tensors": f"{len(contents.tensors):,}",
+        "Size": f"{sum(info.nbytes for info in contents.tensors.values()) / 1e12:.2f} TB",
+        "Objects": f"{objects:,}",
+        "Most objects under one array's prefix": f"{per_prefix:,}",
+        "The version's document": f"{len(manifest) / 1e6:.1f} MB",
+        "Writes by a rank: fewest, most": f"{min(duties.counts)}, {max(duties.counts)}",
+        "Rounds of exchange": f"{len(duties.rounds)}",
+        "Planning on each rank": f"{described - start + done - joined:.1f} s",
+        "Joining the trees, on rank 0": f"{joined - described:.1f} s",
+        f"All writes at {WRITES_A_SECOND:,} a second": f"{objects / WRITES_A_SECOND:.0f} s",
+        "Reads by a rank, to resume": f"{reads:,}",
+        "Bytes that it reads, over its share": f"{fetched / share:.2f}",
+        f"All reads at {READS_A_SECOND:,} a second": f"{reads * RANKS / READS_A_SECOND:.0f} s",
+    }
+
+
+def _reads(
+    contents: Contents, cuttings: dict[str, Cutting], place: tuple[int, int]
+) -> tuple[int, int, int]:
+    store = S3Store(None)
+    packs = {packing.pack for packing in contents.packed.values()}
+    requests, fetched, share = 1 + len(packs), 0, 0  # the version's document, and each pack at most
+    kinds = Counter((each, contents.arrays[key].grid) for key, each in cuttings.items())
+    examples = {
+        (each, contents.arrays[key].grid): contents.arrays[key] for key, each in cuttings.items()
+    }
+    for kind, count in kinds.items():
+        selection = tuple(run for (run,) in kind[0].held_at(place))
+        cost = cost_of(
+            examples[kind], blocks_for(store, examples[kind], selection, store.request_size)
+        )
+        requests, fetched = requests + count * cost.requests, fetched + count * cost.nbytes
+        share += count * 4 * int(np.prod(list(map(len, selection))))
+    return requests, fetched, share
+
+
+def main() -> None:
+    plans = list(map(plan, LAYOUTS))
+    heading("", *(layout.name for layout in LAYOUTS))
+    for name in plans[0]:
+        row(name, *(each[name] for each in plans))
+
+
+if __name__ == "__main__":
+    main()

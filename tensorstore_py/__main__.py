@@ -1,0 +1,3 @@
+from tensorstore_py._cli.main import main
+
+raise SystemExit(main())

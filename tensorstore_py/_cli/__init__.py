@@ -1,0 +1,1 @@
+"""The `tspy` command. See docs/cli.md."""

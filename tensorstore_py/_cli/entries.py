@@ -1,0 +1,47 @@
+"""A checkpoint as the commands see it: a list of named tensors and plain values."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tensorstore_py._api.lazy import frameworks
+from tensorstore_py._api.opening import open_source, restarting
+from tensorstore_py._api.reading import Reading
+from tensorstore_py._tree import selection
+from tensorstore_py._tree.cursor import Cursor
+from tensorstore_py._tree.ledger import Ledger
+from tensorstore_py._tree.nodes import dotted
+from tensorstore_py._tree.rebuild import Rebuilder
+from tensorstore_py.plugin import Source, TensorRef
+
+
+def open_entries(
+    url: str, options: dict[str, Any], tag: str | None, patterns: Sequence[str] | None = None
+) -> tuple[Source, dict[str, Any]]:
+    """Give a `Reading` for each tensor. Paths that join to one name are shown as tuples."""
+    source = restarting(lambda: open_source(url, options, tag))
+    tree = selection.select(source.tree(), patterns) if patterns else source.tree()
+    leaves = [leaf for leaf in Cursor(tree).leaves() if leaf.path or leaf.value != {}]
+    counts = Counter(dotted(leaf.path) for leaf in leaves)
+    entries = {}
+    for leaf in leaves:
+        name = dotted(leaf.path) if counts[dotted(leaf.path)] == 1 else repr(leaf.path)
+        is_tensor = isinstance(leaf.value, TensorRef)
+        entries[name] = (
+            Reading.whole(source, leaf.value.key, name) if is_tensor else built(leaf.value)
+        )
+    return source, entries
+
+
+def built(node: Any) -> Any:
+    """Give the value of a stored node that holds no tensor."""
+    return Rebuilder(Ledger(), frameworks(), {}, ()).build(Cursor(node))()
+
+
+def tensors_in(entries: dict[str, Any]) -> dict[str, Reading]:
+    return {name: entry for name, entry in entries.items() if isinstance(entry, Reading)}
+
+
+def brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

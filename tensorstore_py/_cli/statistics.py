@@ -1,0 +1,100 @@
+"""Summaries and differences of tensors that are read a band at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorstore_py._api.reading import Reading
+from tensorstore_py._api.streaming import band_bytes, stream
+from tensorstore_py._dtypes import Array, is_extension, is_integer
+from tensorstore_py._engine.scheduler import Limits
+
+_BINS = 12
+_PIECE = 1 << 20
+
+
+@dataclass
+class Summary:
+    """The range, the mean and the histogram are of finite values; of magnitudes, if complex."""
+
+    min: Any = None
+    max: Any = None
+    mean: float | None = None
+    nan: int = 0
+    inf: int = 0
+    finite: int = 0
+    histogram: list[int] = field(default_factory=lambda: [0] * _BINS)
+
+    def take(self, values: Array) -> None:
+        finite = values[np.isfinite(values)]
+        nan = int(np.count_nonzero(np.isnan(values)))
+        self.nan, self.inf = self.nan + nan, self.inf + len(values) - len(finite) - nan
+        if count := len(finite):
+            low, high = finite.min().item(), finite.max().item()
+            self.min = low if self.min is None else min(self.min, low)
+            self.max = high if self.max is None else max(self.max, high)
+            self.finite += count
+            # Divided before they are added, so that large values do not overflow.
+            earlier = (self.mean or 0.0) * (1 - count / self.finite)
+            self.mean = earlier + float(np.sum(finite.astype(np.float64) / self.finite))
+
+    def count(self, values: Array) -> None:
+        """Add to the histogram, once the range is known."""
+        if self.finite:
+            halves = values[np.isfinite(values)].astype(np.float64) / 2
+            width = self.max / 2 - self.min / 2 or 1
+            places = np.clip((halves - self.min / 2) / width * _BINS, 0, _BINS - 1).astype(np.intp)
+            self.histogram = (self.histogram + np.bincount(places, minlength=_BINS)).tolist()
+
+
+def summarise(readings: Sequence[Reading], limits: Limits) -> list[Summary]:
+    """A tensor too large to hold is read twice, since its histogram needs its range."""
+    summaries = [Summary() for _ in readings]
+    passes = []
+    for reading, summary in zip(readings, summaries, strict=True):
+        fits = reading.nbytes <= band_bytes(limits)
+        steps = [[summary.take, summary.count]] if fits else [[summary.take], [summary.count]]
+        passes += [(reading, each) for each in steps]
+    limits.meter.expect(sum(reading.nbytes for reading, _ in passes))
+    for number, (band,) in stream(([reading] for reading, _ in passes), limits):
+        for step in passes[number][1]:
+            for piece in _pieces(band):
+                step(np.abs(piece) if piece.dtype.kind == "c" else piece)
+    limits.meter.catch_up()
+    return summaries
+
+
+def largest_differences(pairs: Sequence[Sequence[Reading]], limits: Limits) -> list[float]:
+    """NaN equals NaN, and is infinitely far from any number."""
+    largest: list[float] = [0] * len(pairs)
+    limits.meter.expect(sum(reading.nbytes for pair in pairs for reading in pair))
+    for number, bands in stream(pairs, limits):
+        for left, right in zip(*map(_pieces, bands), strict=True):
+            differs = (left != right) & ~(np.isnan(left) & np.isnan(right))
+            if differs.any():
+                largest[number] = max(largest[number], _largest_gap(left[differs], right[differs]))
+    limits.meter.catch_up()
+    return largest
+
+
+def _largest_gap(left: Array, right: Array) -> float:
+    if is_integer(left.dtype) and is_integer(right.dtype):  # floats would lose the low bits
+        return int(np.abs(left.astype(object) - right.astype(object)).max())
+    wide = np.result_type(left, right, np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = float(np.abs(left.astype(wide) - right.astype(wide)).max())
+    return math.inf if math.isnan(gap) else gap
+
+
+def _pieces(band: Array) -> Iterator[Array]:
+    """Give flat parts, in a type that numpy's functions take."""
+    flat = band.reshape(-1)
+    for start in range(0, len(flat), _PIECE):
+        piece = flat[start : start + _PIECE]
+        if is_extension(piece.dtype) or piece.dtype.kind == "b":
+            is_whole = is_integer(piece.dtype) or piece.dtype.kind == "b"
+            piece = piece.astype(np.int8 if is_whole else np.float32)
+        yield piece

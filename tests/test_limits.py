@@ -1,0 +1,74 @@
+"""Past the stated limits, and for names that lead outside, a quick refusal."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tensorstore_py as tsp
+from tensorstore_py._layout.documents import seal
+from tensorstore_py.plugin import _limits
+
+
+def rewrite(file, old, new):
+    """Change a document as a hostile writer would, with a good checksum."""
+    text = file.read().decode()
+    assert old in text
+    node = json.loads(text.replace(old, new))
+    del node["attributes"]["tensorstore_py.crc32c"]
+    file.write(seal(node))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('"w"', '"../w"', "not the name of a folder"),
+        ('"w"', '"/etc/w"', "not the name of a folder"),
+        ('"pack":"pack~float64~1"', '"pack":".."', "malformed"),
+        ('"offset":0', '"offset":1', "beyond its pack"),
+        ('"shape":[3]}', '"shape":[0,4611686018427387904]}', "bytes in one tensor"),
+        ('"shape":[16384]', '"shape":[4611686018427387904]', "bytes in one tensor"),
+        ('"shape":[16384]', '"shape":[1099511627776]', "shards in one array"),
+        ("[16384]}", "[1099511627776]}", "tiles in one shard"),
+        ('"chunk_shape":[', '"chunk_shape":[65536,', "malformed"),
+        ("777", '{"list":[' * 70 + "]}" * 70, "levels of nesting"),
+    ],
+)
+def test_a_hostile_version(in_memory, old, new, said):
+    version = in_memory.save({"w": np.ones(1 << 14), "packed": np.ones(3), "n": 777}, pack=True)
+    file = in_memory.at(version.url) / "zarr.json"
+    rewrite(file, f'"n",{old}' if old == "777" else old, f'"n",{new}' if old == "777" else new)
+    with pytest.raises(tsp.TensorStoreError, match=said):
+        in_memory.open()
+    assert not in_memory.verify().ok
+
+
+def test_an_oversized_document_is_not_read(on_disk):
+    on_disk.save({})
+    with open(f"{on_disk.url}/zarr.json", "ab") as file:
+        file.truncate(_limits.DOCUMENT_BYTES.most + 1)
+    with pytest.raises(ValueError, match="bytes of metadata exceed the limit"):
+        on_disk.open()
+
+
+@pytest.mark.parametrize(
+    ("limit", "most"),
+    [("TENSORS", 2), ("DOCUMENT_BYTES", 1500), ("TILE_BYTES", 8), ("DIMENSIONS", 1)],
+)
+def test_what_could_not_be_opened_is_not_saved(in_memory, monkeypatch, limit, most):
+    in_memory.save({"step": 1})
+    before = in_memory.files()
+    monkeypatch.setattr(getattr(_limits, limit), "most", most)
+    with pytest.raises(ValueError, match="exceed the limit"):
+        in_memory.save([np.ones((most, 11, 13)) for _ in range(3)])
+    assert in_memory.files() == before
+
+
+def test_the_deepest_tree_that_saves_loads(in_memory):
+    tree = 1
+    for _ in range(_limits.TREE_DEPTH.most + 1):
+        tree = {"a": tree}
+    in_memory.save(tree)
+    assert in_memory.load() == tree
+    with pytest.raises(TypeError, match="nested more than"):
+        in_memory.save([tree])
