@@ -34,7 +34,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.installed
-	$(VENV)/bin/python -m benchmarks.disk
+	$(VENV)/bin/python -m benchmarks.peers --chart docs/speed.svg
 
 $(DEMO_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)

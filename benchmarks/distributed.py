@@ -1,6 +1,7 @@
-"""Sharded saves and loads on gloo ranks beside DCP's own storage, and how long save_async blocks."""
+"""Sharded saves and loads on gloo ranks, beside DCP; and how long save_async blocks."""
 
 import argparse
+import gc
 import os
 import statistics
 import tempfile
@@ -76,6 +77,7 @@ def load(way: str, state: dict[str, torch.Tensor], place: Place) -> None:
 
 def timed(job: Callable[[], object]) -> float:
     os.sync()
+    gc.collect()
     np.ones(1 << 30, np.uint8)  # as `measure` does
     dist.barrier()
     start = time.perf_counter()

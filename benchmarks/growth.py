@@ -72,7 +72,7 @@ def compress(workload: str, folder: str) -> None:
 
 
 def import_seconds(modules: str) -> float:
-    script = f"import time; start = time.perf_counter(); import {modules}; print(time.perf_counter() - start)"
+    script = f"from time import time; start = time(); import {modules}; print(time() - start)"
     return float(subprocess.check_output([sys.executable, "-c", script]))
 
 

@@ -50,7 +50,13 @@ def on_s3(tensors: Tensors, peers: list[str], arguments: argparse.Namespace) -> 
             "ours, s3fs": Ours(top / "s3fs", tensors),
             "ours, obstore": Ours(top.through_obstore() / "obstore", tensors),
         }
-        entrants |= {name: PEERS[name](top / name, tensors) for name in peers if name != "orbax"}
+        # orbax is for disks here, and zarr-python makes some nine requests for each array.
+        absent = {"orbax", "zarr-python"} if len(tensors) > 1000 else {"orbax"}
+        entrants |= {
+            name: PEERS[name](top / name.replace(", ", "-"), tensors)
+            for name in peers
+            if name not in absent
+        }
 
         def clear(name: str) -> None:
             filesystem = server.filesystem()

@@ -266,7 +266,7 @@ def save_and_fail(place, culprit, fault):
             raise OSError("the disk is on fire")
 
     with FaultyTransport(before=fail):
-        place.save({"w": sharded(values(1536, 512), Shard(0))}, group=world())
+        place.save({"w": sharded(values(1536, 1024), Shard(0))}, group=world())
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def convert(
     limits = Limits.of(
         concurrency,
         memory_budget,
-        max(source.concurrency, target.store.concurrency),
+        max(source.concurrency, Policy().concurrency_for(target.store)),
         meter_for(progress, "converting"),
     )
 

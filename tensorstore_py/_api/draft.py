@@ -94,7 +94,7 @@ class Draft:
         limits = Limits.of(
             options.get("concurrency"),
             options.get("memory_budget"),
-            location.store.concurrency,
+            policy.concurrency_for(location.store),
             meter_for(options.get("progress"), "saving"),
         )
         metadata = stored_metadata(options.get("metadata"))
@@ -147,14 +147,19 @@ class Draft:
     def writer_for(self, planned: PlannedArray, values: Values) -> ArrayWriter:
         name, array, members = planned
         if members is None:
-            return ArrayWriter(self.folder / name, array, partial(values, name))
+            return ArrayWriter(
+                self.folder / name, array, partial(values, name), self.policy.durable
+            )
 
         def member(key: str) -> Array:
             info = self.arranger.contents.tensors[key]
             return checked_values(values(key, whole_box(info.shape)), info.shape, info.dtype, key)
 
         return ArrayWriter(
-            self.folder / name, array, lambda _: packs.joined([*map(member, members)])
+            self.folder / name,
+            array,
+            lambda _: packs.joined([*map(member, members)]),
+            self.policy.durable,
         )
 
     def write(
@@ -164,7 +169,6 @@ class Draft:
         run_tasks(write_tasks(documents, shards, self.limits.concurrency), self.limits)
         if self.policy.durable:
             self._unsynced += (writer.folder / DOCUMENT_NAME for writer in documents)
-            self._unsynced += (writer.folder / shard.key for writer, shard in shards)
             writers = (*documents, *(writer for writer, _ in shards))
             self._unsynced += dict.fromkeys(writer.folder for writer in writers)
 

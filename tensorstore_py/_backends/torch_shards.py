@@ -95,8 +95,7 @@ def local_parts(tensor: Any) -> list[tuple[Box, Any]]:
 
 
 def local_of(tensor: Any) -> Any:
-    with sys.modules["torch"].no_grad():
-        local = tensor.to_local()
+    local = tensor._local_tensor  # as `to_local` gives it, without a detour through autograd
     # The result of a redistribution may still be on its way.
     pending = import_module("torch.distributed._functional_collectives").AsyncCollectiveTensor
     return local.wait() if isinstance(local, pending) else local

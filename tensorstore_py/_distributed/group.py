@@ -18,6 +18,7 @@ from tensorstore_py._dtypes import Array
 from tensorstore_py._errors import ArgumentError, MismatchError, RankError, UnsupportedError
 
 LEADER = 0
+_LEAST_OBJECT_BYTES = 2 << 20
 _OBJECT_BYTES_PER_CELL = 64 << 10  # the more ranks, the dearer each request
 
 _T = TypeVar("_T")
@@ -42,7 +43,8 @@ class Group:
 
     def least_object_bytes(self, cells: int) -> int:
         """Give the size below which ranks join their cells of a tensor rather than write each."""
-        return min(max(cells, 4) * _OBJECT_BYTES_PER_CELL, self._channel.largest_worth_sending)
+        least = max(cells * _OBJECT_BYTES_PER_CELL, _LEAST_OBJECT_BYTES)
+        return min(least, self._channel.largest_worth_sending)
 
     def decide(
         self, step: str, report: Callable[[], Any], verdict: Callable[[Sequence[Any]], Any]

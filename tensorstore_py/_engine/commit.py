@@ -19,11 +19,12 @@ from tensorstore_py._errors import (
 from tensorstore_py._layout.documents import DOCUMENT_NAME, Document, unseal
 from tensorstore_py._layout.names import is_version_id
 from tensorstore_py._layout.root import Root, VersionEntry
-from tensorstore_py.plugin import Location, Probe
+from tensorstore_py.plugin import Location, Probe, Store
 from tensorstore_py.plugin._cancellation import clean_up
 
 _logger = logging.getLogger("tensorstore_py")
 
+_WRITERS_IF_SYNCING = 16  # most of them wait for the disk
 _ZARR_V2_DOCUMENTS = {".zgroup", ".zarray"}
 
 
@@ -33,6 +34,9 @@ class Policy:
     overwrite: bool = True
     durable: bool = True
     versioned: bool = True
+
+    def concurrency_for(self, store: Store) -> int:
+        return max(store.concurrency, _WRITERS_IF_SYNCING if self.durable else 1)
 
 
 class Commit(ABC):

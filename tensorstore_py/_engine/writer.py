@@ -45,6 +45,8 @@ class ArrayWriter:
     array: StoredArray
     values_in: Callable[[Box], Array]
     """Gives a box of the array's values, on the host."""
+    durable: bool
+    """Then each shard is synced as it is written, so that the disk works while we tile."""
 
     def shards(self) -> Iterator[Shard]:
         return self.array.grid.shards()
@@ -62,7 +64,9 @@ class ArrayWriter:
         folder, array = self.folder, self.array
         values = checked_values(self.values_in(box), box_shape(box), array.dtype, folder.name)
         parts = self._compressed_parts if array.compression else self._plain_parts
-        (folder / shard.key).write_parts(partial(parts, shard, values, pool))
+        (file := folder / shard.key).write_parts(partial(parts, shard, values, pool))
+        if self.durable:
+            file.sync()
 
     def _plain_parts(
         self, shard: Shard, values: Array, pool: BufferPool
