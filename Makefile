@@ -8,12 +8,12 @@ NABLA_VENV := .venv-nabla
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests that need no framework.
-CORE_TESTS := $(patsubst %,tests/test_%.py,damage errors numpy_only planner properties \
-	request_counts scheduler versions zarr_dtypes zarr_readers)
+CORE_TESTS := $(patsubst %,tests/test_%.py,errors frozen numpy_only packing planner \
+	properties save_async scheduler versions zarr_dtypes zarr_readers)
 
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-py312 test-nabla lint bench
+.PHONY: demo test test-py312 test-package test-nabla test-kills fuzz lint bench
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/python examples/demo.py
@@ -26,6 +26,18 @@ test-py312: $(PY312_VENV)/.installed
 
 test-nabla: $(NABLA_VENV)/.installed
 	$(NABLA_VENV)/bin/pytest plugins/nabla/tests
+
+test-package:
+	.ci/package
+
+test-kills: $(VENV)/.installed
+	TSP_TEST_KILLS=200 $(VENV)/bin/pytest tests/test_faults.py -k killed
+
+fuzz: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet atheris==3.0.0
+	for target in root version array index safetensors; do \
+		$(VENV)/bin/python -m fuzz $$target || exit; \
+	done
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

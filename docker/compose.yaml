@@ -2,6 +2,10 @@
 #
 #   docker compose -f docker/compose.yaml up -d
 #   TSP_TEST_S3_ENDPOINT=http://127.0.0.1:9000 TSP_TEST_GCS_ENDPOINT=http://127.0.0.1:4443 make test
+#
+# Or run the tests in a container too:
+#
+#   docker compose -f docker/compose.yaml run --build tests
 services:
   minio:
     image: minio/minio:RELEASE.2025-01-20T14-49-07Z
@@ -20,3 +24,14 @@ services:
       -external-url http://127.0.0.1:4443 -public-host 127.0.0.1:4443
     ports:
       - "127.0.0.1:4443:4443"
+  tests:
+    profiles: [tests]
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    depends_on: [minio, fake-gcs-server]
+    network_mode: host # the tests talk to loopback only
+    environment:
+      CI: "true"
+      TSP_TEST_S3_ENDPOINT: http://127.0.0.1:9000
+      TSP_TEST_GCS_ENDPOINT: http://127.0.0.1:4443

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import tensorstore_py as tsp
@@ -148,6 +149,54 @@ def test_bytes_written_and_read(ranks, counted_s3, s3_proxy):
         traffic = s3_proxy.record()
         ranks.run(4, load_large, counted_s3, rank)
         assert 8 * MIB <= traffic.downloaded <= 1.15 * 8 * MIB
+
+
+def round_trip_tied(place):
+    def model(seed):
+        torch.manual_seed(seed)
+        layers = torch.nn.Sequential(torch.nn.Embedding(2, 4), torch.nn.Linear(4, 2, bias=False))
+        layers[1].weight = layers[0].weight
+        return fully_shard(layers, mesh=init_device_mesh("cpu", (3,)))
+
+    version = place.save(saved := model(0), group=world())
+    place.load_into(target := model(1), group=world())
+    assert_same(whole(dict(target.state_dict())), whole(dict(saved.state_dict())))
+    return version.nbytes
+
+
+def test_tied_shards_are_stored_once(ranks, on_disk):
+    assert ranks.run(3, round_trip_tied, on_disk) == [32] * 3
+
+
+def save_with_a_part_out_of_reach(place):
+    def fail(*_):
+        raise ZeroDivisionError
+
+    tensor = sharded(values(6, 4), Shard(0))
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1:
+            patch.setattr("tensorstore_py._backends.torch.TorchBackend.to_numpy", fail)
+        place.save(tensor, group=world())
+
+
+def test_a_rank_that_cannot_send_its_part_stops_the_save(ranks, on_disk):
+    first, second = ranks.outcomes(2, save_with_a_part_out_of_reach, on_disk, timeout=20)
+    assert "rank 1 raised ZeroDivisionError" in str(first)
+    assert isinstance(second, ZeroDivisionError)
+    assert on_disk.files() == ["zarr.json"]
+
+
+def save_in_a_subgroup(place):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("model", "data"))["model"]
+    column = dist.get_rank() % 2
+    tensor = distribute_tensor(values(6, 4, seed=column), mesh, [Shard(1)], src_data_rank=None)
+    (place / str(column)).save(tensor, group=mesh.get_group())
+
+
+def test_subgroups_save_side_by_side(ranks, on_disk):
+    ranks.run(4, save_in_a_subgroup, on_disk)
+    for column in (0, 1):
+        assert_same((on_disk / str(column)).load(), values(6, 4, seed=column))
 
 
 def stage():

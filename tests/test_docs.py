@@ -1,17 +1,24 @@
 """Runs the examples in the manual and in examples/."""
 
+import inspect
 import re
 import runpy
+import shlex
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
+
+import tensorstore_py as tsp
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 LINK = re.compile(r"\]\((?!\w+:|#)([^)#]+)")
+COMMON_KEYWORDS = {"storage_options", "progress", "concurrency", "memory_budget"}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -50,3 +57,40 @@ def test_links_lead_somewhere(page):
 def test_the_demo_runs(capsys):
     runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
     assert "loads back unchanged" in capsys.readouterr().out
+
+
+def test_the_reference_has_every_public_name_and_keyword():
+    page = (ROOT / "docs" / "reference.md").read_text()
+    rows = {
+        name: [line for line in page.splitlines() if re.search(rf"`{name}\b", line)]
+        for name in tsp.__all__
+    }
+    assert [name for name in rows if not rows[name]] == []
+    for name in ("save", "load", "load_into", "open", "convert", "verify", "gc"):
+        (row,) = (line for line in rows[name] if line.startswith(f"| `{name}("))
+        keywords = set(inspect.signature(getattr(tsp, name)).parameters) - COMMON_KEYWORDS
+        assert [keyword for keyword in keywords if keyword not in row] == []
+
+
+def test_the_command_line_page_runs(tmp_path):
+    page = (ROOT / "docs" / "cli.md").read_text()
+    tsp.save(
+        {"model": {"fc": {"weight": np.arange(12, dtype="f4").reshape(3, 4)}}, "step": 7},
+        tmp_path / "run",
+    )
+    session = re.search(r"```console\n(.*?)```", page, re.DOTALL)[1]
+    for command, *expected in map(str.splitlines, session.split("$ ")[1:]):
+        arguments = [sys.executable, "-m", "tensorstore_py", *shlex.split(command)[1:]]
+        printed = subprocess.run(
+            arguments, cwd=tmp_path, capture_output=True, text=True, check=False
+        ).stdout
+        assert [line for line in printed.splitlines() if str(tmp_path) not in line] == [
+            line for line in expected if not line.startswith("/")
+        ]
+
+
+def test_the_sharded_example_runs(ranks, tmp_path):
+    from examples import fsdp
+
+    for size, steps_before in [(2, 0), (3, 3)]:
+        assert ranks.run(size, fsdp.train, str(tmp_path)) == [steps_before + 3] * size

@@ -51,7 +51,7 @@ def test_a_failure_of_each_call_of_a_save(place, fault):
                 place.save(state(1))
                 allowed = {1}
             except tsp.TensorStoreError as error:
-                assert fault in ("error", "crash")
+                assert fault in ("error", "crash") or "sync" in str(error)
                 allowed = {0, 1} if "may or may not" in str(error) or "sync" in str(error) else {0}
         assert step_of(place.load()) in allowed
         place.save(state(0))
@@ -71,12 +71,12 @@ def test_a_failure_of_each_call_of_a_first_save(place, fault, versioned):
         with failing(number, fault) as transport:
             try:
                 fresh.save(state(1), versioned=versioned)
-            except tsp.TensorStoreError:
-                assert fault == "crash"
+            except tsp.TensorStoreError as error:
+                assert fault == "crash" or "sync" in str(error)
         try:
             assert step_of(fresh.load()) == 1
         except FileNotFoundError:
-            assert fault == "crash"
+            assert fault == "crash" or transport.calls[number].method == "sync"
             with suppress(FileNotFoundError):
                 fresh.gc(older_than=0)
             fresh.save(state(2), versioned=versioned)
@@ -171,6 +171,17 @@ def test_one_request_in_twenty_fails(proxied):
         place.save(tree, compression=dice.choice(["none", "zstd"]))
         assert_same(place.load(), tree)
     assert len(place.history()) == 1
+
+
+def test_a_large_upload_is_sent_again_whole(proxied):
+    (proxy, place), tree, refusals = proxied, random_array((1500, 1500), "f4"), [503] * 2
+    place.save({})
+    proxy.loses_reply = lambda *_: (
+        proxy.traffic[-1].uploaded > 1 << 20 and refusals and refusals.pop()
+    )
+    place.save(tree)
+    assert not refusals
+    assert_same(place.load(), tree)
 
 
 def test_retries_are_bounded(proxied, request):

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated
@@ -21,6 +22,7 @@ from tensorstore_py._backends import jax_devices
 from tensorstore_py._backends.jax import JaxBackend
 from tensorstore_py._dtypes import DTYPES, aligned_empty
 from tensorstore_py._errors import ArgumentError, UnsupportedError
+from tensorstore_py.testing import FaultyTransport
 from tests.support.values import assert_same, random_array
 
 
@@ -408,3 +410,13 @@ def test_nnx_resumes_from_its_state_or_its_modules(in_memory, on_disk):
     nnx.update(updated, in_memory.load(like=nnx.state(updated)))
     for resumed in (updated, on_disk.load(like=new_nnx_run(1))):
         assert [nnx_step(*resumed).item() for _ in range(3)] == losses
+
+
+def test_an_array_may_be_donated_while_it_is_saved_in_the_background(on_disk):
+    array, donated = jax.numpy.arange(1000.0), threading.Event()
+    with FaultyTransport(before=lambda call: donated.wait(60)):
+        future = on_disk.save_async(array)
+        jax.jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
+        donated.set()
+        future.result()
+    assert_same(on_disk.load(backend="numpy"), np.arange(1000, dtype="f4"))

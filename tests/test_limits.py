@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorstore_py as tsp
+from fuzz.targets import TARGETS
 from tensorstore_py._layout.documents import seal
 from tensorstore_py.plugin import _limits
 
@@ -72,3 +73,11 @@ def test_the_deepest_tree_that_saves_loads(in_memory):
     assert in_memory.load() == tree
     with pytest.raises(TypeError, match="nested more than"):
         in_memory.save([tree])
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_the_fuzzers_seeds_are_sound_and_reach_the_parsers(target):
+    (seed,) = target.seeds()
+    target.run(seed)
+    with pytest.raises(tsp.CorruptError):
+        target.run(seed[:-9])

@@ -62,6 +62,14 @@ assert tsp.open(url, **options)["w"][0].realize().sum() == 4
     assert not modules & {*FRAMEWORKS, "ml_dtypes"}
 
 
+def test_threads_may_be_the_first_to_use_several_codecs(tmp_path):
+    python(f"""
+import numpy as np, tensorstore_py as tsp
+codecs = {{name: name for name in ("zstd", "blosc")}}
+tsp.save({{name: np.ones(9) for name in codecs}}, {str(tmp_path)!r}, compression=codecs)
+""")
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_lazy_tensors_go_to_workers(shared_place, method):
     shared_place.save({"w": MATRIX}, compression="zstd")

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 
-import tensorstore_py as tsp
 from tensorstore_py._api import snapshot
 from tensorstore_py.testing import FaultyTransport
 from tests.support.states import state, steps
@@ -153,14 +152,3 @@ def test_an_error_that_nobody_asks_for_is_shown(on_disk):
     said = run(on_disk, "save(1); save(2, overwrite=False)").stderr
     assert "nothing looked at the result" in said
     assert "overwrite=False" in said
-
-
-def test_jax_arrays_may_be_donated_meanwhile(on_disk, gate):
-    import jax
-
-    array = jax.numpy.arange(1000.0)
-    future = tsp.save_async(array, on_disk.url)
-    jax.jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
-    gate.set()
-    future.result()
-    assert_same(on_disk.load(backend="numpy"), np.arange(1000, dtype="f4"))

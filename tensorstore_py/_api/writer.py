@@ -116,4 +116,6 @@ def writer(url: Url, **options: Unpack[SaveOptions]) -> Writer:
     Its `add(name, tensor)` writes at once, tiny tensors aside. The version is committed when the
     block ends, unless the block or any `add` raised.
     """
+    if "group" in options:
+        raise UnsupportedError("a writer is local to its caller; ranks save together with save()")
     return Writer(Draft.of(url, options))

@@ -14,7 +14,7 @@ _HEADER = struct.Struct("<4xI4xI")
 
 
 def _blosc() -> Any:
-    return import_module("numcodecs.blosc")  # slow to import, and often not needed
+    return import_module("numcodecs").blosc  # late and by its package, as for zstd
 
 
 class Blosc(Codec):

@@ -9,7 +9,8 @@ from tensorstore_py.plugin import Codec
 
 
 def _zstd() -> Any:
-    return import_module("numcodecs.zstd")  # slow to import, and often not needed
+    # Slow to import, so late. By its package, since threads that each begin at a submodule clash.
+    return import_module("numcodecs").zstd
 
 
 class Zstd(Codec):

@@ -24,7 +24,6 @@ from tensorstore_py.plugin._cancellation import clean_up
 
 _logger = logging.getLogger("tensorstore_py")
 
-_WRITERS_IF_SYNCING = 16  # most of them wait for the disk
 _ZARR_V2_DOCUMENTS = {".zgroup", ".zarray"}
 
 
@@ -36,7 +35,7 @@ class Policy:
     versioned: bool = True
 
     def concurrency_for(self, store: Store) -> int:
-        return max(store.concurrency, _WRITERS_IF_SYNCING if self.durable else 1)
+        return max(store.concurrency, store.durable_concurrency if self.durable else 1)
 
 
 class Commit(ABC):

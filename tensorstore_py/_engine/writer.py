@@ -20,8 +20,8 @@ from tensorstore_py._plan.blocks import Merging, shard_blocks
 from tensorstore_py.plugin import Location, Task
 from tensorstore_py.plugin._registry import registry
 
-# A host copy of the values, the shard's bytes, and an HTTP client's copies of those.
-_COPIES = 4
+# A host copy of the values, the shard's bytes, and an HTTP client's copy of those.
+_COPIES = 3
 _LONGEST_BURST = 512
 _SYNCS_IN_FLIGHT = 32  # a journal commits many of them at once
 

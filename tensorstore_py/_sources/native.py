@@ -56,7 +56,7 @@ class NativeFormat(Format):
                 entry = root.versions[-1] if newest else roots.tagged(root, probe.tag, location)
                 return open_version(location / entry.id)
         if document.kind in ("root", "claim"):
-            raise NotFoundError(f"no save to {location.url} has finished")
+            raise NotFoundError(f"no save to {location.url} has finished, or all were removed")
         if document.kind == "array":
             return _array_source(location, document)
         return _version_source(location, document)[0]

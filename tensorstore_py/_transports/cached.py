@@ -27,6 +27,7 @@ _LOCKS = 256
 class CachedStore(Store):
     def __init__(self, origin: Store, folder: str | os.PathLike[str]) -> None:
         self.concurrency = origin.concurrency
+        self.durable_concurrency = origin.durable_concurrency
         self.request_size = origin.request_size
         self.max_gap = origin.max_gap
         self.read_only = origin.read_only

@@ -41,6 +41,7 @@ class LocalTransport(Transport):
 
 
 class LocalStore(Store):
+    durable_concurrency = 16
     request_size = 4 << 20
     max_gap = 16 << 10
 

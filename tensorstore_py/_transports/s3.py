@@ -1,5 +1,6 @@
 """S3 through s3fs, with conditional writes, and around its surprises."""
 
+import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ _CONCURRENCY = 64
 _DELETE_BATCH = 1000
 _FIRST_PART_BYTES = 8 << 20
 _PARTS_IN_FLIGHT = 6
+_SMALLEST_STREAMED = 2 << 20
+_MULTIPART_BYTES = 100 << 20  # from here on s3fs slices the body
 _SWAP_LOST = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
 
 
@@ -42,7 +45,8 @@ class S3Store(FsspecStore):
                 raise
 
     def write(self, path: str, data: Bytes) -> None:
-        self._put(path, bytes(data) if isinstance(data, memoryview) else data)
+        is_streamed = _SMALLEST_STREAMED <= len(data) < _MULTIPART_BYTES
+        self._put(path, _Body(data) if is_streamed else bytes(data))
 
     def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
         # An upload has at most 10,000 parts, so they grow as it goes on.
@@ -116,9 +120,35 @@ class S3Store(FsspecStore):
                 raise OSError(f"{len(failures)} objects remain: {failures[0].get('Message')}")
         self.filesystem.invalidate_cache(path)
 
-    def _put(self, path: str, data: bytes | bytearray, **options: Any) -> None:
+    def _put(self, path: str, data: "bytes | _Body", **options: Any) -> None:
         with _clear_errors(path):
             self.filesystem.pipe_file(path, data, timeout=upload_seconds(len(data)), **options)
+
+
+class _Body(io.RawIOBase):
+    """Has the client take a body piece by piece. Given bytes, it makes several whole copies."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = memoryview(data)
+        self._position = 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = (0, self._position, len(self))[whence] + offset
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        piece = self._data[self._position :][: None if size is None or size < 0 else size]
+        self._position += len(piece)
+        return bytes(piece)
 
 
 def _send_body_at_once(request: Any, **_: Any) -> None:

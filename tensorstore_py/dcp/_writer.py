@@ -5,7 +5,7 @@ import itertools
 import os
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -84,7 +84,10 @@ class StorageWriter(storage.StorageWriter):
             paths |= plan.planner_data if isinstance(plan.planner_data, dict) else {}
             for item in plan.items:
                 chunks.setdefault(item.index.fqn, []).append((rank, item))
-        tensors = {name: _whole(its) for name, its in chunks.items() if its[0][1].tensor_data}
+        known: dict[Spread, Spread] = {}  # equal ones become one, and travel once
+        tensors = {
+            name: _whole(its, known) for name, its in chunks.items() if its[0][1].tensor_data
+        }
         overview = _Overview(len(plans), tensors, [n for n in chunks if n not in tensors], paths)
         return [dataclasses.replace(plan, storage_data=overview) for plan in plans]
 
@@ -135,14 +138,20 @@ class StorageWriter(storage.StorageWriter):
         for name, (shape, dtype, spread) in overview.tensors.items():
             if dtype not in numpy_dtypes():
                 raise UnsupportedError(f"cannot save {name!r}: dtype {dtype} cannot be stored")
-            holders = tuple(tuple(group.members[rank] for rank in cell) for cell in spread.holders)
             info = TensorInfo(shape, numpy_dtypes()[dtype], backend.name)
-            flat[name] = Boxes(info, pieces[name], backend, Spread(spread.cuts, holders))
+            flat[name] = Boxes(info, pieces[name], backend, _by_process(spread, group.members))
         return Prepared(draft, *draft.flatten(flat))
 
 
 def _in_order(paths: Mapping[str, DcpPath], flat: Mapping[str, Any]) -> Any:
     return nested({name: flat[name] for name in (*paths, *flat) if name in flat}, paths)
+
+
+@lru_cache(maxsize=256)
+def _by_process(spread: Spread, members: tuple[int, ...]) -> Spread:
+    return Spread(
+        spread.cuts, tuple(tuple(members[rank] for rank in cell) for cell in spread.holders)
+    )
 
 
 def _box(item: WriteItem) -> Box:
@@ -151,7 +160,9 @@ def _box(item: WriteItem) -> Box:
     return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
-def _whole(chunks: Sequence[tuple[int, WriteItem]]) -> tuple[Shape, torch.dtype, Spread]:
+def _whole(
+    chunks: Sequence[tuple[int, WriteItem]], known: dict[Spread, Spread]
+) -> tuple[Shape, torch.dtype, Spread]:
     data = chunks[0][1].tensor_data
     assert data is not None
     shape, boxes = tuple(data.size), [(rank, _box(item)) for rank, item in chunks]
@@ -179,7 +190,7 @@ def _whole(chunks: Sequence[tuple[int, WriteItem]]) -> tuple[Shape, torch.dtype,
         for cell in itertools.product(*map(_cells_along, cuts, box)):
             holders[cell].add(rank)
     spread = Spread(cuts, tuple(tuple(sorted(ranks)) for ranks in holders.values()))
-    return shape, data.properties.dtype, spread
+    return shape, data.properties.dtype, known.setdefault(spread, spread)
 
 
 def _cells_along(bounds: Shape, side: slice) -> range:

@@ -269,7 +269,8 @@ class Location:
         return self._call("replace", swap, data, token, once=True)
 
     def sync(self) -> None:
-        self._call("sync", self.store.sync)
+        # Once, since a second attempt may succeed over data that the first has lost.
+        self._call("sync", self.store.sync, once=True)
 
     def delete(self) -> None:
         """Delete the object, if it exists."""

@@ -1,6 +1,6 @@
 """A transport moves bytes."""
 
-import io
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
@@ -8,19 +8,24 @@ from typing import Any, TypeAlias
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
+_LARGEST_UNMAPPED = 2 << 20
+_SMALLEST_MAPPING = 40 << 20
+
 
 class Store(ABC):
     """A connection to a filesystem. Paths are separated by `/` and never hold patterns.
 
     Methods block, and are called from many threads at once. They raise `FileNotFoundError`
     for a missing object (a folder is not an object) and `PermissionError` when refused.
-    After a `ConnectionError` or a `TimeoutError`, any call but `swap` and `write_stream` is made
-    again, a bounded number of times; so raise one of those for throttling too.
+    After a `ConnectionError` or a `TimeoutError`, any call but `swap`, `sync` and `write_stream` is
+    made again, a bounded number of times; so raise one of those for throttling too.
     Nothing may be answered from a cache that another client's write leaves stale.
     """
 
     concurrency: int = 64
     """How many calls are worth having in flight."""
+    durable_concurrency: int = 1
+    """A durable save has at least this many, since they wait in `sync`."""
     request_size: int = 8 << 20
     """Longer reads are split."""
     max_gap: int = 256 << 10
@@ -85,9 +90,7 @@ class Store(ABC):
 
     def write_parts(self, path: str, parts: Iterable[Bytes]) -> None:
         """Like `write`. Each part is valid only until the next one is asked for."""
-        data = io.BytesIO()
-        data.writelines(parts)
-        self.write(path, data.getvalue())  # as `bytes`, which HTTP clients need not copy
+        self.write(path, _gathered(parts))
 
     def write_stream(self, path: str, parts: Iterable[Bytes]) -> None:
         """Like `write_parts`, for an object that may exceed memory and that others may read.
@@ -100,6 +103,20 @@ class Store(ABC):
     def sync(self, path: str) -> None:
         """Make a written object, or a folder's entries, survive a power cut."""
         return
+
+
+def _gathered(parts: Iterable[Bytes]) -> Bytes:
+    """Large bodies get a mapping each: `malloc` would keep every thread's, beyond the budget."""
+    body: bytearray | mmap.mmap = bytearray()
+    size = 0
+    for part in parts:
+        end = size + len(part)
+        if end > max(len(body), _LARGEST_UNMAPPED):
+            larger = mmap.mmap(-1, max(4 * end, _SMALLEST_MAPPING), access=mmap.ACCESS_COPY)
+            larger[:size] = memoryview(body)[:size]
+            body = larger  # whose pages cost nothing until they are written
+        body[size:end], size = part, end
+    return memoryview(body)[:size]
 
 
 def in_blocks(parts: Iterable[Bytes], sizes: Iterator[int]) -> Iterator[bytearray]:

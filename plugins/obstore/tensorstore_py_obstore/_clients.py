@@ -41,7 +41,7 @@ class Clients(NamedTuple):
 
 def clients_for(protocol: str, bucket: str, given: Mapping[str, Any]) -> Clients | None:
     """Give None if some option cannot be honoured."""
-    configured = import_module("fsspec.config").conf
+    configured = import_module("fsspec").config.conf
     options = {
         k: v for name in _CONFIGURED_AS[protocol] for k, v in configured.get(name, {}).items()
     }
@@ -103,7 +103,7 @@ def _s3(bucket: str, options_json: str) -> Clients | None:
         "unsigned_payload": True,
         "checksum_algorithm": "CRC64NVME",
     }
-    make = import_module("obstore.store").S3Store
+    make = import_module("obstore").store.S3Store
     return Clients(
         *(
             make(
@@ -137,7 +137,7 @@ def _gcs(bucket: str, options_json: str) -> Clients | None:
         }
 
     # Without a provider obstore would ask the metadata service, even with `skip_signature`.
-    reader = import_module("obstore.store").GCSStore(
+    reader = import_module("obstore").store.GCSStore(
         bucket,
         base_url=filesystem.base.removesuffix("/storage/v1/"),
         skip_signature=credentials.credentials is None,

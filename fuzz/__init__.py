@@ -1,0 +1,1 @@
+"""Fuzzes our own parsers. docs/safety.md says how."""
