@@ -14,7 +14,7 @@ with atheris.instrument_imports(include=["tensorstore_py"]):
     import tensorstore_py._sources
     from fuzz.targets import TARGETS
 
-_CAPS = ["-max_total_time=60", "-rss_limit_mb=2048", "-timeout=10"]
+_CAPS = ["-max_total_time=60", "-rss_limit_mb=2048", "-timeout=10", "-max_len=16384"]
 _TOKEN = re.compile(rb'"[^"]*"|-?\d+|\[[^][]*\]|\{[^{}]*\}|true|false|null')
 _ODD_NUMBERS = b"0 -1 1 1.5 1e999 NaN 65536 4294967296 9223372036854775807".split()
 _ODD_VALUES = [*_ODD_NUMBERS, *b'true null "" ".." [] {} [[]] [0]'.split()]
