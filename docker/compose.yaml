@@ -6,6 +6,7 @@
 # Or run the tests in a container too:
 #
 #   docker compose -f docker/compose.yaml run --build tests
+name: tensorstore-py
 services:
   minio:
     image: minio/minio:RELEASE.2025-01-20T14-49-07Z

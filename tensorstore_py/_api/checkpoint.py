@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
-from tensorstore_py._api.display import html_table, size_text
+from tensorstore_py._api.display import html_table, size_text, tensors_text
 from tensorstore_py._api.lazy import LazyTensor, frameworks
 from tensorstore_py._api.opening import Readable, StorageOptions, open_source, restarting
 from tensorstore_py._api.reading import Reading
@@ -105,7 +105,7 @@ class Checkpoint(Mapping[Name, LazyTensor]):
     def _summary(self) -> str:
         nbytes = sum(self._source.tensors[key].nbytes for key in set(self._keys.values()))
         tag = f", tag={self.version.tag!r}" if self.version and self.version.tag else ""
-        return f"{len(self)} tensors, {size_text(nbytes)}{tag}"
+        return tensors_text(len(self), nbytes) + tag
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,10 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.1f} PiB"
 
 
+def tensors_text(count: int, nbytes: int) -> str:
+    return f"{count} tensor{'' if count == 1 else 's'}, {size_text(nbytes)}"
+
+
 def printable(text: str) -> str:
     """Spell out control codes, line breaks and marks that reorder text."""
     if text.isprintable():

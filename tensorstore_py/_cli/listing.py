@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorstore_py._api import upkeep
-from tensorstore_py._api.display import size_text
+from tensorstore_py._api.display import size_text, tensors_text
 from tensorstore_py._api.reading import Reading
 from tensorstore_py._cli.arguments import Json, Options, Select, Tag, Url, storage_options
 from tensorstore_py._cli.entries import brief, built, open_entries, tensors_in
@@ -48,7 +48,7 @@ def ls(
         return
     say(source.url)
     table(([name, *_cells(entry)] for name, entry in entries.items()) if flat else _tree(entries))
-    say(f"{len(tensors)} tensors, {size_text(nbytes)}")
+    say(tensors_text(len(tensors), nbytes))
     say(*(f"metadata {key}: {brief(value)}" for key, value in metadata.items()))
 
 
