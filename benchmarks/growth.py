@@ -38,7 +38,7 @@ def grow(label: str, tensors: Tensors, place: Place, rounds: int) -> None:
             if each.files():
                 each.remove()
         os.sync()
-        np.ones(2 * nbytes, np.uint8)  # as `measure` does, for a job of this size
+        np.ones(nbytes, np.uint8)  # as `measure` does, for a job of this size
 
     nbytes = sum(each.nbytes for each in tensors.values())
     found = medians(jobs, rounds, prepare)
