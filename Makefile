@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 CORE_TESTS := $(patsubst %,tests/test_%.py,errors frozen numpy_only packing planner \
 	properties save_async scheduler versions zarr_dtypes zarr_readers)
 
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# Four even on two cores, since many tests wait for a server or a child.
+IN_PARALLEL := --numprocesses 4 --dist loadfile
 
 .PHONY: demo test test-py312 test-package test-nabla test-kills fuzz lint bench
 
@@ -57,6 +58,7 @@ $(VENV)/.installed: pyproject.toml $(wildcard plugins/*/pyproject.toml) \
 		requirements/test.txt requirements/pins.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --no-compile -r requirements/test.txt -c requirements/pins.txt
+	-$(VENV)/bin/pytest --collect-only >/dev/null # compiles what the tests import, once for all workers
 	touch $@
 
 $(PY312_VENV)/.installed: pyproject.toml requirements/py312.txt requirements/py312-pins.txt
