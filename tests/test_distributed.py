@@ -180,7 +180,7 @@ def save_with_a_part_out_of_reach(place):
 
 
 def test_a_rank_that_cannot_send_its_part_stops_the_save(ranks, on_disk):
-    first, second = ranks.outcomes(2, save_with_a_part_out_of_reach, on_disk, timeout=20)
+    first, second = ranks.outcomes(2, save_with_a_part_out_of_reach, on_disk)
     assert "rank 1 raised ZeroDivisionError" in str(first)
     assert isinstance(second, ZeroDivisionError)
     assert on_disk.files() == ["zarr.json"]
@@ -331,9 +331,7 @@ def test_a_failing_rank_fails_all_and_commits_nothing(request, ranks, where, cul
     place = request.getfixturevalue(where)
     place.save({"step": 1})
     before = place.files()
-    for rank, error in enumerate(
-        ranks.outcomes(3, save_and_fail, place, culprit, fault, timeout=20)
-    ):
+    for rank, error in enumerate(ranks.outcomes(3, save_and_fail, place, culprit, fault)):
         assert isinstance(
             error, Died if (rank, fault) == (culprit, "killed") else tsp.TensorStoreError
         )

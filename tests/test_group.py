@@ -111,6 +111,25 @@ def test_a_rank_that_never_comes_is_an_error_and_ends_the_group(ranks):
     assert "failed earlier" in str(outcome)
 
 
+def never_connect():
+    from datetime import timedelta
+    from unittest.mock import patch
+
+    import torch.distributed as dist
+
+    brief = dist.new_group()
+    brief.set_timeout(timedelta(seconds=0.5))
+    with patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as connect:
+        if dist.get_rank() == 0:
+            with pytest.raises(RankError, match="timeout"):
+                group_of(brief).together("work", lambda: None)
+    return connect.call_count
+
+
+def test_absent_ranks_cost_one_timeout_and_not_one_each(ranks):
+    assert ranks.run(3, never_connect) == [1, 0, 0]
+
+
 def test_what_is_no_group_is_refused():
     with pytest.raises(TypeError, match="takes a torch ProcessGroup"):
         group_of("torch")

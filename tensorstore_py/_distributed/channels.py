@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorstore_py._caching import cached_property
 from tensorstore_py._dtypes import Array
 
 Wait: TypeAlias = Callable[[], object]
@@ -21,11 +20,14 @@ _JAX_VALUE_BYTES = 2 << 20
 class Channel(ABC):
     """Messages between two ranks arrive in order. A lost peer is a `RuntimeError`.
 
-    Both calls take flat, writable arrays of bytes, and give a function that waits for the end.
+    `send` and `receive` take flat, writable bytes, and give a function that waits for the end.
     """
 
     largest_worth_sending = 8 << 20
     """A larger cell is written by its holder, however many objects that makes."""
+
+    def connect(self) -> None:  # noqa: B027
+        """Wait for the other ranks, unless that is done or needless. This precedes each use."""
 
     @abstractmethod
     def send(self, rank: int, data: Array) -> Wait: ...
@@ -52,13 +54,14 @@ class GlooChannel(Channel):
         self._store, self._name = group.get_group_store(), name
         self._rank, self._size = group.rank(), group.size()
         self._timeout = _timeout_of(group)
+        self._gloo: Any = None
 
-    @cached_property
-    def _gloo(self) -> Any:
-        dist = self._torch.distributed
-        # A store's client serves one thread at a time, and connecting waits on it.
-        store = dist.PrefixStore(self._name, self._store.clone())
-        return dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
+    def connect(self) -> None:
+        if self._gloo is None and self._size > 1:
+            dist = self._torch.distributed
+            # A store's client serves one thread at a time, and connecting waits on it.
+            store = dist.PrefixStore(self._name, self._store.clone())
+            self._gloo = dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
 
     def send(self, rank: int, data: Array) -> Wait:
         wait: Wait = self._gloo.send([self._torch.from_numpy(data)], rank, 0).wait

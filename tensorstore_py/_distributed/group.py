@@ -152,6 +152,7 @@ class Group:
         """Once a message is cut short, the next might be taken for its rest. So there is none."""
         self._breakage = "it was interrupted"
         try:
+            self._channel.connect()
             yield
         except RuntimeError as error:
             self._breakage = f"a rank died, or did not answer within the group's timeout ({error})"

@@ -14,6 +14,7 @@ from functools import partial
 
 from tests.support.processes import free_port
 
+_GROUP_SECONDS = 120
 _ANSWER_SECONDS = 240
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
 
@@ -26,9 +27,9 @@ class _Ranks:
     def __init__(self):
         self._workers = {}
 
-    def run(self, size, function, *args, **settings):
+    def run(self, size, function, *args):
         """Give each rank's result of `function(*args)`, or raise the first rank's error."""
-        outcomes = self.outcomes(size, function, *args, **settings)
+        outcomes = self.outcomes(size, function, *args)
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -55,11 +56,11 @@ class _Ranks:
 class TorchRanks(_Ranks):
     """Each call gets a new gloo world of its own size."""
 
-    def outcomes(self, size, function, *args, timeout=120):
-        """Give what each rank returned or raised. `timeout` is the group's, in seconds."""
-        self._call([_import_torch] * size)  # so that a slow start does not use up the timeout
+    def outcomes(self, size, function, *args):
+        """Give what each rank returned or raised."""
+        self._call([partial(_warm_up, function)] * size)
         with tempfile.TemporaryDirectory() as folder:
-            self._call([partial(_join, folder, rank, size, timeout) for rank in range(size)])
+            self._call([partial(_join, folder, rank, size) for rank in range(size)])
             outcomes = self._call([partial(function, *args)] * size)
             for worker in list(self._workers.values())[:size]:
                 if worker.is_alive():
@@ -130,15 +131,16 @@ def _outcome(call):
         return data
 
 
-def _import_torch():
+def _warm_up(_function):
+    """Import torch and, by unpickling it, the function's module, before the timeout counts."""
     import torch.distributed  # noqa: F401
 
 
-def _join(folder, rank, size, timeout):
+def _join(folder, rank, size):
     import torch.distributed as dist
 
     store = dist.FileStore(f"{folder}/store", size)
-    limit = timedelta(seconds=timeout)
+    limit = timedelta(seconds=_GROUP_SECONDS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
 
 
