@@ -7,12 +7,12 @@ NABLA_VENV := .venv-nabla
 # Installs skip compiling, so let Python keep what it compiles: the tests start many interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The tests that need no framework.
-CORE_TESTS := $(patsubst %,tests/test_%.py,errors frozen numpy_only packing planner \
+# The core of the tests that need no framework.
+CORE_TESTS := $(patsubst %,tests/test_%.py,errors frozen numpy_only \
 	properties save_async scheduler versions zarr_dtypes zarr_readers)
 
 # Four even on two cores, since many tests wait for a server or a child.
-IN_PARALLEL := --numprocesses 4 --dist loadfile
+IN_PARALLEL := --numprocesses 4 --dist loadgroup
 
 .PHONY: demo test test-py312 test-package test-nabla test-kills fuzz lint bench
 

@@ -25,6 +25,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Give a file to one worker, and likewise all tests of ranks, which are slow to start."""
+    for item in items:
+        needs_ranks = {"ranks", "jax_ranks"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("ranks" if needs_ranks else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def s3():
     with s3_server() as server:
