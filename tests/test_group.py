@@ -1,6 +1,8 @@
 """Steps that ranks take together, on real gloo ranks and JAX processes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -91,18 +93,24 @@ def test_ranks_in_different_calls_are_told(ranks):
         assert "rank 0 is at 'save' and rank 1 at 'load'" in str(outcome)
 
 
-def stay_away():
-    from datetime import timedelta
-
+def let_the_leader_wait_in_vain():
+    """Give a new group, in which rank 0 has timed out on a step that no other rank took."""
     import torch.distributed as dist
 
-    talk()
     brief = dist.new_group()
     brief.set_timeout(timedelta(seconds=0.5))
-    if dist.get_rank() == 0:
+    group = group_of(brief)
+    if group.rank == 0:
         with pytest.raises(RankError, match="timeout"):
-            group_of(brief).together("work", lambda: None)
-        group_of(brief).together("work", lambda: None)
+            group.together("work", lambda: None)
+    return group
+
+
+def stay_away():
+    talk()
+    group = let_the_leader_wait_in_vain()
+    if group.rank == 0:
+        group.together("work", lambda: None)
 
 
 def test_a_rank_that_never_comes_is_an_error_and_ends_the_group(ranks):
@@ -112,17 +120,10 @@ def test_a_rank_that_never_comes_is_an_error_and_ends_the_group(ranks):
 
 
 def never_connect():
-    from datetime import timedelta
-    from unittest.mock import patch
-
     import torch.distributed as dist
 
-    brief = dist.new_group()
-    brief.set_timeout(timedelta(seconds=0.5))
     with patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as connect:
-        if dist.get_rank() == 0:
-            with pytest.raises(RankError, match="timeout"):
-                group_of(brief).together("work", lambda: None)
+        let_the_leader_wait_in_vain()
     return connect.call_count
 
 
